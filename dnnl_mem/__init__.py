@@ -1,0 +1,1 @@
+"""Accelerator memory for Python DNN frameworks."""

@@ -1,0 +1,1 @@
+"""Private: one narrow interface to devices, and a driver for each backend."""

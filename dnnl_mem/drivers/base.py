@@ -1,0 +1,330 @@
+"""The one interface between dnnl_mem and a device.
+
+A driver is bound to one device and one context. It sees integers and enums, and holds no policy.
+
+Callers promise that:
+
+- sizes are positive, ranges lie inside live memory, and the two sides of a copy do not overlap;
+- memory is freed, unmapped or unregistered, and a stream destroyed, only after the work on it has ended;
+- `close` comes last, once, and that nothing is called in a forked child unless `survives_fork` is set.
+
+A driver promises that:
+
+- every method works on any thread, beside other calls, and leaves a context that the caller had made
+  current as it was;
+- every method may be re-entered on the same thread between any two of its lines, because the garbage
+  collector runs finalizers that record, poll and release events, free memory and destroy streams;
+- a call that fails leaks nothing, and raises `OutOfMemoryError`, `UnsupportedError`, `DeviceLostError`
+  or `DriverError`;
+- calls that release something succeed quietly once the device is lost or the driver has unloaded;
+- no Python code runs in a driver callback.
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import attrs
+
+from dnnl_mem.errors import InvalidArgumentError
+
+
+class Kind(enum.StrEnum):
+    """Where memory lives: pinned on the host, on the device, or migrating between the two."""
+
+    HOST = "host"
+    DEVICE = "device"
+    SHARED = "shared"
+    UNKNOWN = "unknown"
+
+
+class Direction(enum.IntEnum):
+    """The sides of a copy. Shared memory counts as device memory; host memory may be pageable."""
+
+    HOST_TO_HOST = 0
+    HOST_TO_DEVICE = 1
+    DEVICE_TO_HOST = 2
+    DEVICE_TO_DEVICE = 3
+
+
+@attrs.frozen(kw_only=True)
+class DeviceInfo:
+    """What a device is and what it can do. Sizes are bytes, and `None` where the driver cannot tell."""
+
+    name: str
+    """What `Engine` takes, such as `"cuda:0"`, or `"level_zero:0.1"` for a sub-device."""
+    backend: str
+    product: str
+    driver_version: str
+    total_memory: int | None
+    max_allocation: int | None
+    """The largest allocation that the driver makes without relaxed limits."""
+    page_size: int | None
+    kinds: tuple[Kind, ...]
+    abilities: frozenset[str]
+    """Any of `"virtual_memory"`, `"host_registration"`, `"ipc"` and `"row_kernel"`."""
+
+
+class NativeHandles(NamedTuple):
+    """An engine's native handles, as `Engine.from_native` takes them. One that does not exist is 0."""
+
+    context: int
+    device: int
+    driver: int
+
+
+class Traits(NamedTuple):
+    """How the layers above must treat a driver, so that they never ask which vendor it is."""
+
+    identity: Hashable
+    """Equal for all drivers in this process that draw on the same device memory."""
+    host_only: bool = False
+    """All memory is ordinary host memory, and work is complete when it has been submitted."""
+    survives_fork: bool = False
+    shared_maps_directly: bool = True
+    """The host may touch shared memory while other streams run. If not, maps of it are staged."""
+    tail_padding: int = 0
+    """Spare bytes that every pooled block needs after its end, once that is rounded up to as many."""
+    fill_widths: tuple[int, ...] = (1,)
+    """The pattern lengths that `Driver.fill` takes."""
+    prefers_virtual_memory: bool = False
+    """Pools use `Driver.virtual_memory` unless told otherwise."""
+    variable_prefixes: tuple[str, ...] = ()
+    """Prefixes of the vendor's own pool variables, the winning one first."""
+    dlpack_device: tuple[int, int] = (1, 0)
+    """The DLPack type and id of this device's memory."""
+    default_stream: int | None = None
+    """A handle that is always valid, which DLPack's `stream=None` means. `None` if DLPack's stream
+    numbers are not this driver's handles, so that exports wait on the host instead."""
+
+
+class Allocation(NamedTuple):
+    """The driver's answer about an address. `base` and `nbytes` are `None` where it cannot tell."""
+
+    kind: Kind
+    base: int | None = None
+    nbytes: int | None = None
+    device: str | None = None
+    """The `DeviceInfo.name` of the device that owns it; `None` for host and unknown memory."""
+
+
+class VirtualMemory(ABC):
+    """Device memory as pages that can be mapped anywhere in a reserved range of addresses."""
+
+    page_size: int
+    """Every address and size in this group is a multiple of it."""
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> int:
+        """Reserve addresses with no memory behind them."""
+
+    @abstractmethod
+    def release(self, address: int, nbytes: int) -> None:
+        """Give back a whole reservation in which nothing is mapped."""
+
+    @abstractmethod
+    def create_page(self, nbytes: int) -> int:
+        """Take physical memory and return its handle."""
+
+    @abstractmethod
+    def destroy_page(self, page: int) -> None:
+        """Free a page that is not mapped."""
+
+    @abstractmethod
+    def map(self, address: int, pages: Sequence[int], nbytes: int) -> None:
+        """Map pages of `nbytes` each, end to end, readable and writable: all of them or none."""
+
+    @abstractmethod
+    def unmap(self, address: int, count: int, nbytes: int) -> None:
+        """Unmap `count` neighbouring pages of `nbytes` each, which several calls may have mapped."""
+
+
+class HostRegistration(ABC):
+    """Pinning the user's host memory in place.
+
+    Callers never register overlapping ranges within a domain. A copy may still span several
+    registrations, or run past the end of one into pageable memory.
+    """
+
+    domain: Hashable
+    """Equal for all drivers that share one table of registrations; any of them may unregister."""
+    granularity: int
+    """Addresses and sizes are multiples of it."""
+
+    @abstractmethod
+    def register(self, address: int, nbytes: int, read_only: bool) -> None:
+        """Pin a range. With `read_only`, its pages may be mapped without write permission."""
+
+    @abstractmethod
+    def unregister(self, address: int) -> None:
+        """Release the registration that starts at `address`."""
+
+
+class Ipc(ABC):
+    """Memory that other processes can open. It stays valid in an importer until that closes it."""
+
+    kinds: tuple[Kind, ...]
+    granularity: int
+    """Sizes are multiples of it."""
+
+    @abstractmethod
+    def allocate(self, kind: Kind, nbytes: int) -> int:
+        """Allocate memory, aligned to 64 KiB, whose export shows nothing else."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Free what `allocate` returned, and whatever exporting it created."""
+
+    def importer_id(self) -> int:
+        """What an exporter must know of this process in order to let it in."""
+        return 0
+
+    @abstractmethod
+    def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
+        """Return a payload and perhaps a new file descriptor, which the caller sends and then closes."""
+
+    @abstractmethod
+    def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
+        """Map another process's allocation. The caller closes `descriptor` afterwards."""
+
+    @abstractmethod
+    def close(self, address: int) -> None:
+        """Unmap what `open` returned."""
+
+
+class RowKernel(ABC):
+    """Many equal pieces moved by one launch, between device memory and device or pinned memory."""
+
+    @abstractmethod
+    def copy(
+        self,
+        stream: int,
+        dst: int,
+        dst_table: int,
+        src: int,
+        src_table: int,
+        count: int,
+        nbytes: int,
+        unit: int,
+    ) -> None:
+        """Queue `count` copies of `nbytes` each.
+
+        A table is the address, in memory from `allocate(Kind.HOST)`, of `count` signed 64-bit byte
+        offsets from its base; or 0 where the pieces lie end to end. `unit` is a power of two up to 16
+        that divides `nbytes` and the address of every piece.
+        """
+
+
+class Driver(ABC):
+    """One device in one context. An optional group is `None` unless `info.abilities` names it."""
+
+    info: DeviceInfo
+    traits: Traits
+    native: NativeHandles
+    virtual_memory: VirtualMemory | None = None
+    host_registration: HostRegistration | None = None
+    ipc: Ipc | None = None
+    row_kernel: RowKernel | None = None
+
+    def parse_options(self, options: Mapping[str, object]) -> object:
+        """Check a pool's `options` without a native call, and return them as `allocate` takes them."""
+        if options:
+            raise InvalidArgumentError(
+                f"{self.info.name} takes no pool options, but got {sorted(options)}; leave them out"
+            )
+        return None
+
+    def resolve_kind(self, kind: Kind, options: object) -> Kind:
+        """The kind of memory that a request for `kind` really gives."""
+        return kind
+
+    @abstractmethod
+    def allocate(
+        self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False
+    ) -> int:
+        """Allocate a segment of a resolved kind, aligned to at least 64 bytes.
+
+        `device_read_only` is a hint about shared memory; copies and fills must still work on it.
+        """
+
+    @abstractmethod
+    def free(self, kind: Kind, address: int) -> None:
+        """Free what `allocate` returned."""
+
+    @abstractmethod
+    def query(self, address: int) -> Allocation:
+        """Describe any address. One that this context does not know has `Kind.UNKNOWN`."""
+
+    @abstractmethod
+    def free_memory(self) -> int | None:
+        """The device's free bytes, or `None` if the driver cannot tell."""
+
+    def can_reach(self, other: Driver) -> bool:
+        """Whether `copy` accepts the device addresses of `other`, enabling that if need be."""
+        return False
+
+    @abstractmethod
+    def create_stream(self) -> int:
+        """Create an in-order queue that has no implicit order against any other."""
+
+    @abstractmethod
+    def destroy_stream(self, stream: int) -> None:
+        """Destroy what `create_stream` returned."""
+
+    def adopt_stream(self, stream: int) -> None:  # noqa: B027
+        """Get ready to use someone else's queue; raise `InvalidArgumentError` if it is unfit. Counted."""
+
+    def disown_stream(self, stream: int) -> None:  # noqa: B027
+        """Undo one `adopt_stream`, without touching the queue, which may be gone."""
+
+    @abstractmethod
+    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        """Queue a copy, at any alignment. It may block when a side is pageable or both are on the host."""
+
+    @abstractmethod
+    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        """Queue a fill of memory whose kind is known. The pattern's length divides address and size."""
+
+    @abstractmethod
+    def synchronize(self, stream: int, timeout: float | None) -> bool:
+        """Wait for the work queued so far, at most `timeout` seconds; return whether it has ended."""
+
+    @abstractmethod
+    def synchronize_device(self) -> None:
+        """Wait for all work in the context that the driver can see, on anyone's queues."""
+
+    @abstractmethod
+    def record(self, stream: int) -> int:
+        """Return a new event that completes with the work queued so far."""
+
+    @abstractmethod
+    def wait_event(self, stream: int, event: int) -> None:
+        """Order the stream's later work after the event, without blocking."""
+
+    @abstractmethod
+    def synchronize_event(self, event: int, timeout: float | None) -> bool:
+        """Wait for the event, at most `timeout` seconds; return whether it is complete."""
+
+    @abstractmethod
+    def release_event(self, event: int) -> None:
+        """Give up an event, without blocking. It may be pending, and streams may still wait on it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the context, unless it is borrowed or another driver still shares it."""
+
+
+class Backend(Protocol):
+    """What a backend's module offers. Importing it loads no vendor library."""
+
+    def list_devices(self) -> list[DeviceInfo]:
+        """Describe each device, keeping no context. With none, raise `DeviceNotFoundError` saying why."""
+
+    def open_device(self, name: str, share: Driver | None) -> Driver:
+        """Open a listed device: in the context of `share`, a driver of this backend, if one is given."""
+
+    def adopt_device(self, context: int, device: int, driver: int | None) -> Driver:
+        """Borrow a framework's context, which `close` must leave alive."""

@@ -1,0 +1,1 @@
+"""Private: allocation policy over integers. It knows no vendor."""

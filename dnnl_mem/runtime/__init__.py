@@ -1,0 +1,1 @@
+"""Private: who keeps what alive, and in what order work runs."""

@@ -1,0 +1,1 @@
+"""Private: staging, the pipeline, scattered rows and files."""
