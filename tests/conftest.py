@@ -1,0 +1,130 @@
+"""Engines for tests, the leak check that follows each, and the choice of tests in and out of rigs.
+
+Devices are listed only once a collected test asks for one. By then pytest has turned faulthandler on, so
+a vendor library that crashes as it loads leaves a traceback.
+"""
+
+import functools
+import gc
+import os
+from pathlib import Path
+
+import pytest
+
+RIG = os.environ.get("DNNL_MEM_TEST_RIG")
+CONFORMANCE = Path(__file__).parent / "conformance"
+KINDS = ("host", "device", "shared")
+PASSED = pytest.StashKey[bool]()
+
+
+@functools.cache
+def device_names():
+    if listed := os.environ.get("DNNL_MEM_TEST_DEVICES"):
+        return [name.strip() for name in listed.split(",")]
+
+    import dnnl_mem
+
+    first = {}
+    for device in dnnl_mem.devices():
+        first.setdefault(device.backend, device.name)
+    return list({**first, "sim": "sim"}.values())
+
+
+def pytest_generate_tests(metafunc):
+    chosen_by_test = any("device_name" in mark.args[0] for mark in marks(metafunc.definition, "parametrize"))
+    if "device_name" in metafunc.fixturenames and not chosen_by_test:
+        metafunc.parametrize("device_name", device_names())
+
+
+def marks(node, name):
+    return [mark for mark in node.iter_markers(name) if mark.args]
+
+
+def belongs_here(item):
+    if rigs := marks(item, "rig"):
+        return RIG in rigs[0].args
+    return RIG is None or item.path.is_relative_to(CONFORMANCE)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
+    items[:] = filter(belongs_here, items)
+
+
+def pytest_collection_finish():
+    # Every leak check collects garbage, and would walk all the imported frameworks each time.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    # Asking our own driver would turn a bug in finding devices into a skip.
+    if item.get_closest_marker("gpu") and (RIG or not os.path.exists("/dev/nvidiactl")):
+        pytest.skip("needs a real NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when == "call":
+        item.stash[PASSED] = report.passed
+    return report
+
+
+def check_engine(engine):
+    gc.collect()
+    assert not list(engine.map_manager.mappings()), "the test left a mapping open"
+    engine.trim()
+    for kind in KINDS:
+        stats = engine.stats(kind)
+        assert (stats.requested, stats.reserved) == (0, 0), f"{kind} memory leaked: {stats}"
+
+
+def check_simulated_device(device):
+    used = {kind: device.used_bytes(kind) for kind in KINDS}
+    assert not any(used.values()), f"memory outlived the engine: {used}"
+    assert not device._violations, f"the device was misused: {device._violations}"
+    assert not any(device._live().values()), f"handles outlived the engine: {device._live()}"
+
+
+def checked_engine(test, device):
+    """Yield an engine on a name or a simulated device, then check that the test left nothing behind."""
+    from dnnl_mem import Engine
+
+    with Engine(device) as engine:
+        for ability in ("ipc", "virtual_memory"):
+            if test.get_closest_marker(ability) and ability not in engine.info.abilities:
+                pytest.skip(f"{engine.info.name} lacks {ability}")
+        yield engine
+        # The traceback of a test that failed or skipped still holds its storages.
+        if not test.stash.get(PASSED, False):
+            return
+        # pytest would keep the values of other fixtures alive until after this check.
+        test.funcargs.clear()
+        check_engine(engine)
+    if not isinstance(device, str):
+        check_simulated_device(device)
+
+
+def simulated_device():
+    from dnnl_mem.testing import SimulatedDevice
+
+    return SimulatedDevice()
+
+
+@pytest.fixture
+def engine(request, device_name):
+    """An engine on each device under test."""
+    yield from checked_engine(request.node, simulated_device() if device_name == "sim" else device_name)
+
+
+@pytest.fixture
+def sim():
+    """A fresh simulated device."""
+    return simulated_device()
+
+
+@pytest.fixture
+def sim_engine(request, sim):
+    """An engine on `sim`."""
+    yield from checked_engine(request.node, sim)

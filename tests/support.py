@@ -1,0 +1,51 @@
+"""What tests share besides fixtures."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def in_ci():
+    return os.environ.get("CI", "").lower() in ("true", "1")
+
+
+def unavailable(reason):
+    """Skip for want of a dependency, or fail in CI, where a skip would hide a broken set-up."""
+    __tracebackhide__ = True
+    if in_ci():
+        pytest.fail(f"CI lacks a test dependency: {reason}", pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def require(module):
+    """Import an optional module. One that is installed but broken raises."""
+    __tracebackhide__ = True
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        reason = f"{module} cannot be imported ({error}); `make test` installs it"
+    unavailable(reason)
+
+
+def run_python(code, *, env=None, timeout=60):
+    """Run indented `code` in a child that imports this checkout, and capture its output as text.
+
+    `env` is laid over our own environment; a value of `None` removes the variable.
+    """
+    variables = {**os.environ, **(env or {})}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), variables.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={name: value for name, value in variables.items() if value is not None},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
