@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
@@ -16,7 +17,7 @@ def in_ci():
     return os.environ.get("CI", "").lower() in ("true", "1")
 
 
-def unavailable(reason):
+def unavailable(reason) -> NoReturn:
     """Skip for want of a dependency, or fail in CI, where a skip would hide a broken set-up."""
     __tracebackhide__ = True
     if in_ci():
