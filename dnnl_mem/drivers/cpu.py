@@ -1,0 +1,190 @@
+"""The CPU backend: all memory is the host's, and work is done by the call that submits it.
+
+The driver takes no lock, so it works in a forked child whatever the parent's threads were doing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import itertools
+import mmap
+import os
+
+import numpy as np
+
+from dnnl_mem.drivers import host_memory
+from dnnl_mem.drivers.base import Allocation, DeviceInfo, Direction, Driver, Ipc, Kind, NativeHandles, Traits
+from dnnl_mem.drivers.host_memory import SharedMemory
+from dnnl_mem.drivers.regions import Region, RegionTable
+from dnnl_mem.errors import DeviceNotFoundError, DriverError, UnsupportedError
+
+_NAME = "cpu:0"
+_ALIGNMENT = 64
+_MAP_FROM = 64 << 10
+"""Smaller segments come from the heap, where they need no system call and no whole page."""
+_HUGE_PAGE = 2 << 20
+
+_handles = itertools.count(1)
+
+
+def _proc_field(path: str, name: str) -> str | None:
+    with contextlib.suppress(OSError), open(path, errors="replace") as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return None
+
+
+def _new_segment(nbytes: int) -> Region:
+    if nbytes < _MAP_FROM:
+        try:
+            array = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        except MemoryError:
+            raise host_memory.system_error("malloc", errno.ENOMEM, nbytes) from None
+        start = array.ctypes.data
+        return Region(start + -start % _ALIGNMENT, nbytes, array)
+    huge = nbytes >= 2 * _HUGE_PAGE
+    mapping, address = host_memory.map_anonymous(nbytes, _HUGE_PAGE if huge else mmap.PAGESIZE)
+    if huge:
+        with contextlib.suppress(OSError):  # The kernel may have been built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return Region(address, nbytes, mapping)
+
+
+def _segment_at(segments: RegionTable[Region], address: int, call: str) -> Region:
+    segment = segments.find(address)
+    if segment is None or segment.base != address:
+        raise DriverError(f"{call}: no allocation of {_NAME} starts at {address:#x}", call, errno.EINVAL)
+    return segment
+
+
+class _CpuIpc(Ipc):
+    kinds = (Kind.HOST,)
+    granularity = mmap.PAGESIZE
+
+    def __init__(self, segments: RegionTable[Region]) -> None:
+        self._segments = segments
+
+    def _add(self, memory: SharedMemory) -> int:
+        self._segments.add(Region(memory.address, memory.nbytes, memory))
+        return memory.address
+
+    def allocate(self, kind: Kind, nbytes: int) -> int:
+        return self._add(SharedMemory.create(nbytes))
+
+    def free(self, address: int) -> None:
+        self._segments.remove(_segment_at(self._segments, address, "free"))
+
+    def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
+        memory = _segment_at(self._segments, address, "export").owner
+        if not isinstance(memory, SharedMemory):
+            raise DriverError(f"export: the memory at {address:#x} is not shareable", "export", errno.EINVAL)
+        return b"", memory.export()
+
+    def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
+        return self._add(SharedMemory.open(nbytes, descriptor))
+
+    def close(self, address: int) -> None:
+        self.free(address)
+
+
+class CpuDriver(Driver):
+    """Streams and events are only tokens, since nothing is ever pending."""
+
+    traits = Traits(identity=_NAME, host_only=True, survives_fork=True, fill_widths=(1, 2, 4, 8))
+    native = NativeHandles(0, 0, 0)
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self._segments: RegionTable[Region] = RegionTable()
+        self.ipc = _CpuIpc(self._segments)
+
+    def resolve_kind(self, kind: Kind, options: object) -> Kind:
+        return Kind.HOST
+
+    def allocate(
+        self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False
+    ) -> int:
+        segment = _new_segment(nbytes)
+        self._segments.add(segment)
+        return segment.base
+
+    def free(self, kind: Kind, address: int) -> None:
+        self._segments.remove(_segment_at(self._segments, address, "free"))
+
+    def query(self, address: int) -> Allocation:
+        segment = self._segments.find(address)
+        return Allocation(Kind.HOST, segment.base, segment.nbytes) if segment else Allocation(Kind.HOST)
+
+    def free_memory(self) -> int | None:
+        available = _proc_field("/proc/meminfo", "MemAvailable")
+        return int(available.split()[0]) << 10 if available else None
+
+    def can_reach(self, other: Driver) -> bool:
+        return isinstance(other, CpuDriver)
+
+    def create_stream(self) -> int:
+        return next(_handles)
+
+    def destroy_stream(self, stream: int) -> None:
+        pass
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        ctypes.memmove(dst, src, nbytes)
+
+    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        host_memory.fill(address, pattern, nbytes)
+
+    def synchronize(self, stream: int, timeout: float | None) -> bool:
+        return True
+
+    def synchronize_device(self) -> None:
+        pass
+
+    def record(self, stream: int) -> int:
+        return next(_handles)
+
+    def wait_event(self, stream: int, event: int) -> None:
+        pass
+
+    def synchronize_event(self, event: int, timeout: float | None) -> bool:
+        return True
+
+    def release_event(self, event: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def list_devices() -> list[DeviceInfo]:
+    """The host, as one device."""
+    system = os.uname()
+    return [
+        DeviceInfo(
+            name=_NAME,
+            backend="cpu",
+            product=_proc_field("/proc/cpuinfo", "model name") or system.machine,
+            driver_version=f"{system.sysname} {system.release}",
+            total_memory=os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE,
+            max_allocation=None,
+            page_size=mmap.PAGESIZE,
+            kinds=(Kind.HOST,),
+            abilities=frozenset({"ipc"}),
+        )
+    ]
+
+
+def open_device(name: str, share: Driver | None) -> Driver:
+    """Open the host. It has no contexts, so `share` changes nothing."""
+    if name != _NAME:
+        raise DeviceNotFoundError(f"there is no device {name!r}; the only CPU device is {_NAME!r}")
+    return CpuDriver(list_devices()[0])
+
+
+def adopt_device(context: int, device: int, driver: int | None) -> Driver:
+    """Refuse, since there is no context to borrow."""
+    raise UnsupportedError("the CPU has no native context to borrow; use Engine('cpu')")

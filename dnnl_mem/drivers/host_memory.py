@@ -1,0 +1,173 @@
+"""Memory from the operating system, for the CPU driver and the simulated device.
+
+Every mapping lies inside an anonymous `mmap.mmap`, even one of a file. So it is unmapped when its last
+reference dies, whatever interrupted its creation, and it holds no file descriptor.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import io
+import mmap
+import os
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnl_mem.errors import DriverError, Error, OutOfMemoryError
+
+IPC_ALIGNMENT = 64 << 10
+
+# Linux's values on x86-64 and AArch64, which the mmap and os modules do not export.
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MS_ASYNC = 1
+_PUNCH_HOLE_KEEP_SIZE = 3
+
+_PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_void_p
+_libc.msync.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+
+def system_error(call: str, code: int | None, nbytes: int) -> Error:
+    """Our error for a system call that failed with the `errno` value `code`."""
+    message = f"{call} failed for {nbytes} bytes of host memory: {os.strerror(code or 0)}"
+    if code in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
+        return OutOfMemoryError(f"{message}; ask for less, or free some")
+    return DriverError(message, call, code or 0)
+
+
+def map_anonymous(
+    nbytes: int, alignment: int = mmap.PAGESIZE, *, overcommit: bool = False, accessible: bool = True
+) -> tuple[mmap.mmap, int]:
+    """Return an owner and the address of zero pages that are private across fork and free until touched.
+
+    Without `overcommit`, the kernel refuses sizes that the machine could never supply.
+    """
+    padded = nbytes + max(alignment - mmap.PAGESIZE, 0)
+    if padded > sys.maxsize:
+        raise system_error("mmap", errno.ENOMEM, nbytes)
+    flags = _PRIVATE | _MAP_NORESERVE if overcommit else _PRIVATE
+    try:
+        owner = mmap.mmap(-1, padded, flags, _READ_WRITE if accessible else 0)
+    except OSError as error:
+        raise system_error("mmap", error.errno, nbytes) from None
+    start: int = np.frombuffer(owner, np.uint8).ctypes.data
+    return owner, start + -start % alignment
+
+
+def _overlay(address: int, nbytes: int, flags: int, descriptor: int, offset: int) -> None:
+    if _libc.mmap(address, nbytes, _READ_WRITE, flags | _MAP_FIXED, descriptor, offset) != address:
+        raise system_error("mmap", ctypes.get_errno(), nbytes)
+
+
+def overlay_file(address: int, nbytes: int, descriptor: int, offset: int = 0) -> None:
+    """Show part of a file in a range that `map_anonymous` gave."""
+    _overlay(address, nbytes, mmap.MAP_SHARED, descriptor, offset)
+
+
+def overlay_zeros(address: int, nbytes: int) -> None:
+    """Undo `overlay_file`, keeping the addresses."""
+    _overlay(address, nbytes, _PRIVATE | _MAP_NORESERVE, -1, 0)
+
+
+def create_file(nbytes: int) -> io.FileIO:
+    """Create a sparse file in memory that can never shrink, so that no mapping of it can fault."""
+    try:
+        file = io.FileIO(os.memfd_create("dnnl_mem", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
+    except OSError as error:
+        raise system_error("memfd_create", error.errno, nbytes) from None
+    try:
+        file.truncate(nbytes)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except OSError as error:
+        file.close()
+        raise system_error("ftruncate", error.errno, nbytes) from None
+    return file
+
+
+def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
+    """Give the memory behind part of a file back to the system."""
+    if _libc.fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, offset, nbytes):
+        raise system_error("fallocate", ctypes.get_errno(), nbytes)
+
+
+class SharedMemory:
+    """A mapping that other processes can open. Dropping it unmaps it and closes its file."""
+
+    __slots__ = ("_file", "_mapping", "address", "nbytes")
+
+    def __init__(self, nbytes: int, *, overcommit: bool = False) -> None:
+        self._file: io.FileIO | None = None
+        self.nbytes = nbytes
+        self._mapping, self.address = map_anonymous(nbytes, IPC_ALIGNMENT, overcommit=overcommit)
+
+    @classmethod
+    def create(cls, nbytes: int, *, overcommit: bool = False) -> SharedMemory:
+        """New zero bytes."""
+        self = cls(nbytes, overcommit=overcommit)
+        self._file = create_file(nbytes)
+        overlay_file(self.address, nbytes, self._file.fileno())
+        return self
+
+    @classmethod
+    def open(cls, nbytes: int, descriptor: int | None) -> SharedMemory:
+        """The bytes behind a descriptor from `export`, which stays the caller's."""
+        try:
+            size = 0 if descriptor is None else os.fstat(descriptor).st_size
+        except OSError as error:
+            raise system_error("fstat", error.errno, nbytes) from None
+        if descriptor is None or size < nbytes:
+            raise DriverError(
+                f"the handle describes {nbytes} bytes but leads to {size}; export it again",
+                "fstat",
+                errno.EINVAL,
+            )
+        self = cls(nbytes, overcommit=True)
+        overlay_file(self.address, nbytes, descriptor)
+        return self
+
+    def export(self) -> int:
+        """A new descriptor, which the caller closes."""
+        if self._file is None:
+            raise DriverError("only the process that allocated memory can export it", "dup", errno.EBADF)
+        try:
+            return os.dup(self._file.fileno())
+        except OSError as error:
+            raise system_error("dup", error.errno, self.nbytes) from None
+
+    def __del__(self) -> None:
+        if file := getattr(self, "_file", None):
+            file.close()
+
+
+def is_mapped(address: int, nbytes: int) -> bool:
+    """Whether this process has every page of a range, found without touching any."""
+    skew = address % mmap.PAGESIZE
+    return 0 < address < address + nbytes < 1 << 57 and not _libc.msync(
+        address - skew, nbytes + skew, _MS_ASYNC
+    )
+
+
+def as_array(address: int, count: int, width: int = 1, owner: object = None) -> NDArray[np.uint8]:
+    """A writable array of `count` unsigned integers at `address`, which keeps `owner` alive."""
+    interface = {"version": 3, "data": (address, False), "shape": (count,), "typestr": f"=u{width}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def fill(address: int, pattern: bytes, nbytes: int) -> None:
+    """Repeat a pattern of 1, 2, 4 or 8 bytes."""
+    width = len(pattern)
+    if pattern.count(pattern[0]) == width:
+        ctypes.memset(address, pattern[0], nbytes)
+    else:
+        as_array(address, nbytes // width, width).fill(int.from_bytes(pattern, sys.byteorder))

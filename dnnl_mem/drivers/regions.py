@@ -1,0 +1,71 @@
+"""A table of disjoint address ranges that finalizers and interrupts cannot corrupt.
+
+It is one sorted list. Each change is a single call into C, so no Python code ever sees half of one, and
+each lookup checks its answer, in case the list changed under it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+_base = attrgetter("base")
+
+
+class Region:
+    """The addresses from `base` up to `end`. `owner` keeps the memory behind them alive."""
+
+    __slots__ = ("base", "end", "owner")
+
+    def __init__(self, base: int, nbytes: int, owner: object = None) -> None:
+        self.base = base
+        self.end = base + nbytes
+        self.owner = owner
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.base
+
+
+R = TypeVar("R", bound=Region)
+
+_FIRST, _LAST = Region(-1, 0), Region(1 << 64, 0)
+
+
+class RegionTable(Generic[R]):
+    """Regions by address."""
+
+    def __init__(self) -> None:
+        self._regions: list[Any] = [_FIRST, _LAST]
+        self._position = partial(bisect_left, self._regions, key=_base)
+
+    def __iter__(self) -> Iterator[R]:
+        return iter(self._regions.copy()[1:-1])
+
+    def add(self, region: R) -> None:
+        insort(self._regions, region, key=_base)
+
+    def remove(self, region: R) -> None:
+        # Chained in C, so that no finalizer can shift the list between the search and the removal.
+        next(map(self._regions.pop, map(self._position, (region.base,))))
+
+    def first_in(self, start: int, end: int) -> R | None:
+        """The lowest region that overlaps a range."""
+        regions = self._regions
+        while 0 <= start < _LAST.base:
+            index = bisect_right(regions, start, key=_base)
+            try:
+                below, above = regions[index - 1], regions[index]
+            except IndexError:
+                continue
+            if below.base <= start < above.base:
+                found: R = below if start < below.end else above
+                return found if found.base < end and found is not _LAST else None
+        return None
+
+    def find(self, address: int) -> R | None:
+        """The region that holds an address."""
+        return self.first_in(address, address + 1)

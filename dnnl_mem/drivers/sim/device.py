@@ -1,0 +1,245 @@
+"""The simulated device as its user sees it: settings, figures, holds, kernels and injected failures."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import os
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Protocol, SupportsIndex
+
+import attrs
+
+from dnnl_mem.drivers import host_memory
+from dnnl_mem.drivers.base import Kind, NativeHandles
+from dnnl_mem.drivers.sim.memory import HOST_BITS, KINDS, NAME, Area, Memory, Role, Uses
+from dnnl_mem.drivers.sim.pages import Pager
+from dnnl_mem.drivers.sim.queues import MisuseError, Queue, Work
+from dnnl_mem.errors import DeviceLostError, DriverError, InvalidArgumentError, UnsupportedError
+
+CALLS: set[str] = set()
+"""The name of every driver call. The driver fills it in as it defines them."""
+MISUSE, INJECTED, LOST = 1, 2, 3
+"""The values of `DriverError.code`."""
+
+handles = itertools.count(0x1000)
+"""One sequence for all devices, so that no handle is valid twice, or on two devices."""
+live_devices: weakref.WeakValueDictionary[int, SimulatedDevice] = weakref.WeakValueDictionary()
+
+
+class _Stream(Protocol):
+    @property
+    def native(self) -> int: ...
+
+
+@attrs.define
+class _Failure:
+    after: int
+    lost: bool
+
+
+def _integer(name: str, value: SupportsIndex, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = operator.index(value)
+    if number < least:
+        raise InvalidArgumentError(f"{name} must be at least {least}, but is {number}")
+    return number
+
+
+def _kind(kind: str) -> Kind:
+    if not isinstance(kind, str):
+        raise TypeError(f"kind must be a string or a Kind, not {type(kind).__name__}")
+    if kind not in KINDS:
+        raise InvalidArgumentError(f"there is no memory of kind {kind!r}; use one of {', '.join(KINDS)}")
+    return Kind(kind)
+
+
+class SimulatedDevice:
+    """A discrete device made of host memory, for testing device code on any machine.
+
+    Pass it to `Engine`; several engines may share one. Its device addresses cannot be read from the host.
+    Queued work runs only when a wait or an event query needs it, so a missing wait gives wrong bytes every
+    time. Every copy, fill and free is checked against the live allocations.
+
+    Args:
+        memory: The bytes of device and shared memory, together. Pinned host memory is not limited.
+        virtual_memory: Whether pools can grow by mapping pages.
+        poison: Scribble 0xCD on fresh memory and 0xDD on freed memory. Without it, untouched memory
+            costs no RAM, so `memory` may be far more than the machine has.
+
+    Attributes:
+        calls: How often each driver call was made, failed ones included, by names such as `"allocate"`,
+            `"free"`, `"copy"` and `"synchronize"`. Taking and freeing a page count as the first two.
+        bytes_to_host: The bytes of all copies queued from device or shared memory to the host.
+        bytes_to_device: The same, the other way.
+    """
+
+    def __init__(self, memory: int = 1 << 30, *, virtual_memory: bool = True, poison: bool = True) -> None:
+        capacity = _integer("memory", memory, 1)
+        self.calls: Counter[str] = Counter()
+        self.bytes_to_host = 0
+        self.bytes_to_device = 0
+        self._native = NativeHandles(context=next(handles), device=next(handles), driver=0)
+        self._lock = threading.RLock()
+        self._memory = Memory(capacity, bool(poison), self._native.context)
+        self._pager = Pager(self._memory)
+        self._virtual_memory = bool(virtual_memory)
+        self._queues: dict[int, Queue] = {}
+        self._events: dict[int, Work | None] = {}
+        self._failures: dict[str, deque[_Failure]] = {}
+        self._violations: list[str] = []
+        """Every misuse so far, since the error is swallowed when a finalizer commits one."""
+        self._lost = False
+        self._inherited = False
+        live_devices[self._native.context] = self
+
+    def __repr__(self) -> str:
+        memory = self._memory
+        state = "lost" if self._lost else f"{memory.capacity - memory.available} used"
+        return f"<SimulatedDevice of {memory.capacity} bytes, {state}>"
+
+    def used_bytes(self, kind: str = "device") -> int:
+        """The bytes of one kind that are allocated now. `"host"` is pinned memory."""
+        return self._memory.used[_kind(kind)]
+
+    def peak_bytes(self, kind: str = "device") -> int:
+        """The most that `used_bytes` has been."""
+        return self._memory.peak[_kind(kind)]
+
+    @contextlib.contextmanager
+    def hold(self, stream: _Stream) -> Iterator[None]:
+        """Keep the stream's work from running inside a `with` block. Holds nest.
+
+        Meanwhile its events are not done, and a wait for it blocks until the block ends, which only
+        another thread's can.
+        """
+        holds, token = self._queue_of(stream).holds, object()
+        try:
+            holds.add(token)
+            yield
+        finally:
+            holds.discard(token)
+
+    def launch(self, stream: _Stream, fn: Callable[..., object], *addresses: int) -> None:
+        """Queue `fn` on the stream as a foreign kernel, without blocking.
+
+        It is called with a writable `uint8` array for each address, valid during the call. That runs to
+        the end of the driver's allocation, which under a pool is past the end of the storage, so slice it.
+        As with a real kernel, nothing is kept alive for it. What `fn` raises comes out of the wait or
+        event query that ran it.
+        """
+        queue = self._queue_of(stream)
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+        starts = [_integer("an address", address, 0) for address in addresses]
+        with self._lock:
+            if self._lost:
+                raise self._lost_error("launch")
+            arguments = [self._argument(start) for start in starts]
+            turns = [fn]
+
+            def kernel() -> None:
+                arrays = [
+                    host_memory.as_array(start & HOST_BITS, area.reach(start), owner=area.owner)
+                    for start, (area, _) in zip(starts, arguments, strict=True)
+                ]
+                if turns:  # Unlike a copy, a kernel that was interrupted cannot safely run again.
+                    turns.pop()(*arrays)
+
+            work = queue.submit(kernel)
+            for _, uses in arguments:
+                uses.add(work)
+
+    def fail_next(self, name: str, *, after: int = 0, lost: bool = False) -> None:
+        """Make the next driver call of this name, as in `calls`, raise `DriverError` and have no effect.
+
+        Args:
+            after: Let this many such calls succeed first. Failures of one name queue up behind each other.
+            lost: Raise `DeviceLostError` instead, and lose the device for good: its queued work is dropped,
+                and from then on only calls that release something succeed.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if name not in CALLS:
+            raise InvalidArgumentError(
+                f"there is no driver call {name!r}; use one of {', '.join(sorted(CALLS))}"
+            )
+        failure = _Failure(_integer("after", after, 0), bool(lost))
+        with self._lock:
+            self._failures.setdefault(name, deque()).append(failure)
+
+    def _queue_of(self, stream: _Stream) -> Queue:
+        handle = getattr(stream, "native", None)
+        if not isinstance(handle, int):
+            raise TypeError(f"stream must be a Stream, not {type(stream).__name__}")
+        if self._inherited:
+            raise UnsupportedError("a simulated device does not survive fork; make a new one in the child")
+        queue = self._queues.get(handle)
+        if queue is None:
+            raise InvalidArgumentError(f"{stream!r} is not an open stream of this device; pass one that is")
+        return queue
+
+    def _argument(self, address: int) -> tuple[Area, Uses]:
+        """What a kernel's address points into. The kernel is only known to touch the byte it names."""
+        area = self._memory.regions.find(address)
+        try:
+            if area is None:
+                raise MisuseError(f"{address:#x} is outside all memory that the device can touch")
+            return area, self._memory.locate(address, 1, writing=False)[1][0]
+        except MisuseError as misuse:
+            raise DriverError(f"launch on {NAME}: {misuse}", "launch", MISUSE) from None
+
+    def _inject(self, name: str) -> None:
+        """Raise the failure that is due for this call, if one is."""
+        failures = self._failures[name]
+        failure = failures[0]
+        if failure.after:
+            failure.after -= 1
+            return
+        failures.popleft()
+        if not failure.lost:
+            raise DriverError(f"{name} on {NAME} failed, as fail_next asked", name, INJECTED)
+        self._lost = True
+        self._drop_work()
+        raise self._lost_error(name)
+
+    def _drop_work(self) -> None:
+        for queue in self._queues.copy().values():
+            queue.drop()
+
+    def _lost_error(self, name: str) -> DeviceLostError:
+        return DeviceLostError(f"{name} on {NAME} failed: the device is lost; make a new one", name, LOST)
+
+    def _violation(self, name: str, misuse: MisuseError) -> DriverError:
+        message = f"{name} on {NAME}: {misuse}"
+        self._violations.append(message)
+        return DriverError(message, name, MISUSE)
+
+    def _live(self) -> dict[str, int]:
+        """How many of each resource exist, for leak checks."""
+        with self._lock:
+            roles = Counter(area.role for area in self._memory.regions)
+            return {
+                "segments": roles[Role.SEGMENT] + roles[Role.SHAREABLE],
+                "pages": len(self._memory.pages),
+                "reservations": roles[Role.RESERVATION],
+                "streams": len(self._queues),
+                "events": len(self._events),
+                "registrations": roles[Role.REGISTRATION],
+                "imports": roles[Role.IMPORT],
+            }
+
+
+def _disown_devices() -> None:
+    """Refuse every call in a forked child, whose pages are still the parent's."""
+    for device in list(live_devices.values()):
+        device._inherited = True
+        device._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_disown_devices)

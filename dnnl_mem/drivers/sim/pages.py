@@ -1,0 +1,119 @@
+"""Virtual memory for the simulated device.
+
+A page is a range of one sparse file, and a reservation is a range of host addresses. Mapping a page maps
+that part of the file, so neighbouring pages are contiguous to a kernel, and a page's bytes move with it.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+
+from dnnl_mem.drivers import host_memory
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.drivers.sim.memory import FRESH, HOST_BITS, PAGE_SIZE, Area, Memory, Page, Role
+from dnnl_mem.drivers.sim.queues import MisuseError
+
+
+def _check_multiples(*values: int) -> None:
+    for value in values:
+        if value <= 0 or value % PAGE_SIZE:
+            raise MisuseError(f"{value:#x} is not a positive multiple of the page size, {PAGE_SIZE:#x}")
+
+
+class Pager:
+    """The pages and reservations of one device. Callers hold the device's lock."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._descriptor: int | None = None
+        self._end = PAGE_SIZE  # A page's offset is its handle: never 0, and never used twice.
+
+    def _file(self) -> int:
+        if self._descriptor is None:
+            file = host_memory.create_file(1 << 62)
+            weakref.finalize(self, file.close).atexit = False
+            self._descriptor = file.fileno()
+        return self._descriptor
+
+    def _page(self, handle: int) -> Page:
+        """A live page that is not mapped."""
+        page = self._memory.pages.get(handle)
+        if page is None:
+            raise MisuseError(f"{handle:#x} is not a live page")
+        if page.is_mapped:
+            raise MisuseError(f"page {handle:#x} is still mapped at {page.address:#x}")
+        return page
+
+    def _reservation(self, address: int, nbytes: int) -> Area:
+        area = self._memory.regions.find(address)
+        if area is None or area.role is not Role.RESERVATION or address + nbytes > area.end:
+            raise MisuseError(f"{nbytes} bytes at {address:#x} are not inside one reservation")
+        return area
+
+    def reserve(self, nbytes: int) -> int:
+        _check_multiples(nbytes)
+        owner, address = host_memory.map_anonymous(nbytes, PAGE_SIZE, overcommit=True, accessible=False)
+        return self._memory.add(address, nbytes, owner, Kind.DEVICE, Role.RESERVATION).base
+
+    def release(self, address: int, nbytes: int) -> None:
+        area = self._memory.area_at(address, Role.RESERVATION)
+        if nbytes != area.nbytes:
+            raise MisuseError(f"the reservation at {address:#x} has {area.nbytes} bytes, not {nbytes}")
+        if area.slots:
+            raise MisuseError(f"the reservation at {address:#x} still has pages mapped")
+        self._memory.remove(area)
+
+    def create_page(self, nbytes: int) -> int:
+        _check_multiples(nbytes)
+        self._memory.check_room(Kind.DEVICE, nbytes)
+        file = self._file()
+        offset, self._end = self._end, self._end + nbytes
+        if self._memory.poison:
+            scribble = bytes([FRESH]) * (64 << 10)
+            try:
+                for start in range(offset, offset + nbytes, PAGE_SIZE):
+                    os.pwritev(file, [scribble] * (PAGE_SIZE // len(scribble)), start)
+            except OSError as error:
+                host_memory.punch_hole(file, offset, nbytes)
+                raise host_memory.system_error("pwritev", error.errno, nbytes) from None
+        self._memory.pages[offset] = Page(offset, nbytes)
+        self._memory.count(Kind.DEVICE, nbytes)
+        return offset
+
+    def destroy_page(self, handle: int) -> None:
+        page = self._page(handle)
+        host_memory.punch_hole(self._file(), page.offset, page.nbytes)
+        del self._memory.pages[handle]
+        self._memory.count(Kind.DEVICE, -page.nbytes)
+
+    def map(self, address: int, handles: Sequence[int], nbytes: int) -> None:
+        _check_multiples(address, nbytes, len(handles) * nbytes)
+        area = self._reservation(address, len(handles) * nbytes)
+        if len(set(handles)) != len(handles):
+            raise MisuseError("a page cannot be mapped twice")
+        pages = [self._page(handle) for handle in handles]
+        if any(page.nbytes != nbytes for page in pages):
+            raise MisuseError(f"not every page has {nbytes} bytes")
+        span = range(address, address + len(pages) * nbytes, PAGE_SIZE)
+        slots = {slot: pages[(slot - address) // nbytes] for slot in span}
+        if taken := slots.keys() & area.slots.keys():
+            raise MisuseError(f"a page is already mapped at {min(taken):#x}")
+        for index, page in enumerate(pages):
+            page.address, page.slots = address + index * nbytes, area.slots
+            host_memory.overlay_file(page.address & HOST_BITS, nbytes, self._file(), page.offset)
+        area.slots.update(slots)
+
+    def unmap(self, address: int, count: int, nbytes: int) -> None:
+        _check_multiples(address, nbytes, count * nbytes)
+        area = self._reservation(address, count * nbytes)
+        end = address + count * nbytes
+        for start in range(address, end, nbytes):
+            page = area.slots.get(start)
+            if page is None or page.address != start or page.nbytes != nbytes:
+                raise MisuseError(f"no page of {nbytes} bytes is mapped at {start:#x}")
+            page.uses.check_idle("page", start)
+        list(map(area.slots.pop, range(address, end, PAGE_SIZE)))  # In C, so that no interrupt splits it.
+        # The range stays readable: a traceback may yet print the arrays that a kernel was given.
+        host_memory.overlay_zeros(address & HOST_BITS, end - address)

@@ -1,0 +1,125 @@
+"""Streams and events whose work runs as late as it may.
+
+- Work runs only inside `finish`, in order, and only if the work waited for depends on it.
+- `Work.done` is the one truth about progress. Removing finished work from its queue is tidying, which
+  anyone may repeat or leave undone.
+- Work runs without the device's lock, claimed by one caller, so a slow kernel stalls only its stream.
+- A blocked wait sleeps and looks again. It holds nothing, so an interrupt has nothing to undo.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+_NAP = 0.0005
+
+
+class MisuseError(Exception):
+    """A caller broke its side of the driver interface. It is recorded, then raised as a `DriverError`."""
+
+
+class Work:
+    """One entry of a queue: an action, or a wait for work on another queue."""
+
+    __slots__ = ("action", "after", "claim", "done", "queue")
+
+    def __init__(self, queue: Queue, action: Callable[[], object] | None, after: Work | None) -> None:
+        self.queue = queue
+        self.action = action
+        self.after = after
+        self.done = False
+        self.claim: dict[None, list[int]] = {}
+        """Holds the runner's thread, under one key: `setdefault` tests and sets it in one step."""
+
+    def run(self, caller: list[int]) -> bool:
+        """Run the action, unless someone else is doing so. Interrupted work stays queued."""
+        try:
+            if self.claim.setdefault(None, caller) is not caller:
+                return False
+            action = self.action
+            if action is not None and not self.done:
+                action()
+            self.retire()
+        except Exception:
+            self.retire()
+            raise
+        finally:
+            if not self.done and self.claim.get(None) is caller:
+                self.claim.clear()
+        return True
+
+    def retire(self) -> None:
+        self.done = True
+        self.action = self.after = None
+        try:  # Not `contextlib.suppress`, which would cost more than the rest of a small copy.
+            self.queue.entries.remove(self)
+        except ValueError:
+            return
+
+
+class Queue:
+    """An in-order stream."""
+
+    __slots__ = ("entries", "holds")
+
+    def __init__(self) -> None:
+        self.entries: deque[Work] = deque()
+        self.holds: set[object] = set()
+
+    def submit(self, action: Callable[[], object] | None, after: Work | None = None) -> Work:
+        work = Work(self, action, after)
+        self.entries.append(work)
+        return work
+
+    def last(self) -> Work | None:
+        """The newest work, or `None` if all has ended."""
+        try:
+            work = self.entries[-1]
+        except IndexError:
+            return None
+        return None if work.done else work
+
+    def drop(self) -> None:
+        """End all work without running it."""
+        for work in self.entries.copy():
+            work.retire()
+
+
+def _advance(target: Work, caller: list[int]) -> Work | None:
+    """Run what `target` needs, and then it. Return the work that stands in the way, if any."""
+    goals = [target]
+    while goals:
+        goal = goals[-1]
+        try:
+            work = goal.queue.entries[0]
+        except IndexError:
+            work = goal
+        after = work.after
+        # Asked after `work` was read: while the goal is pending, the head of its queue is not past it.
+        if goal.done:
+            goals.pop()
+        elif work.done:
+            work.retire()
+        elif work.queue.holds:
+            return work
+        elif after is not None and not after.done:
+            goals.append(after)
+        elif not work.run(caller):
+            return work
+    return None
+
+
+def finish(target: Work, timeout: float | None) -> bool:
+    """Force `target` to end, waiting at most `timeout` seconds for holds and for other threads."""
+    caller = [threading.get_ident()]
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while (obstacle := _advance(target, caller)) is not None:
+        if deadline is not None and time.monotonic() >= deadline:
+            return False
+        if obstacle.claim.get(None) == caller and not obstacle.done:
+            raise MisuseError("a kernel or finalizer waits for the work that it interrupted")
+        time.sleep(_NAP)
+    return True
