@@ -16,6 +16,9 @@ CONFORMANCE = Path(__file__).parent / "conformance"
 KINDS = ("host", "device", "shared")
 PASSED = pytest.StashKey[bool]()
 
+# It needs a package index, so it runs only when named, as `make test-install` does.
+collect_ignore = ["test_install.py"]
+
 
 @functools.cache
 def device_names():

@@ -1,0 +1,44 @@
+# Each target builds the virtual environment that it needs.
+#
+#   make demo           the main job, on the best engine present
+#   make test           the tests, then the conformance suite in every rig
+#   make test-install   a wheel and a git URL, on each supported Python and the oldest dependencies
+#   make lint           ruff and mypy
+#
+# `make test EXTRAS=test` leaves out PyTorch and the other large frameworks, and skips their tests.
+
+PYTHON ?= python3
+EXTRAS ?= test,lint,frameworks,bench
+
+BIN := .venv/bin
+READY := .venv/.installed-$(EXTRAS)
+
+.PHONY: demo test test-install lint
+
+demo: .venv-demo/.installed
+	@.venv-demo/bin/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest
+	$(BIN)/python -m tests.rigs
+
+test-install: $(READY)
+	$(BIN)/python -m pytest tests/test_install.py
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+.venv-demo/.installed: pyproject.toml | .venv-demo/bin/pip
+	.venv-demo/bin/python -m pip install --quiet --editable .
+	@touch $@
+
+$(READY): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
+	@touch $@
+
+.venv/bin/pip .venv-demo/bin/pip: %/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'dnnl_mem needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)' >&2; exit 1; }
+	$(PYTHON) -m venv $*
