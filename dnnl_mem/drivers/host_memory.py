@@ -9,10 +9,10 @@ from __future__ import annotations
 import ctypes
 import errno
 import fcntl
-import io
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,25 +80,29 @@ def overlay_zeros(address: int, nbytes: int) -> None:
     _overlay(address, nbytes, _PRIVATE | _MAP_NORESERVE, -1, 0)
 
 
-def create_file(nbytes: int) -> io.FileIO:
-    """Create a sparse file in memory that can never shrink, so that no mapping of it can fault."""
-    try:
-        file = io.FileIO(os.memfd_create("dnnl_mem", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
-    except OSError as error:
-        raise system_error("memfd_create", error.errno, nbytes) from None
-    try:
-        file.truncate(nbytes)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    except OSError as error:
-        file.close()
-        raise system_error("ftruncate", error.errno, nbytes) from None
-    return file
+class MemoryFile:
+    """A sparse file in memory, closed when dropped. It cannot shrink, so no mapping of it can fault."""
 
+    descriptor = -1
 
-def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
-    """Give the memory behind part of a file back to the system."""
-    if _libc.fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, offset, nbytes):
-        raise system_error("fallocate", ctypes.get_errno(), nbytes)
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self.descriptor = os.memfd_create("dnnl_mem", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(self.descriptor, nbytes)
+            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        except OSError as error:
+            self.__del__()
+            raise system_error("memfd_create", error.errno, nbytes) from None
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Give the memory behind a range back to the system, if that can take it."""
+        _libc.fallocate(self.descriptor, _PUNCH_HOLE_KEEP_SIZE, offset, nbytes)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # In a cycle, later finalizers may still use this object, and must not reach someone else's file.
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            close(descriptor)
 
 
 class SharedMemory:
@@ -107,7 +111,7 @@ class SharedMemory:
     __slots__ = ("_file", "_mapping", "address", "nbytes")
 
     def __init__(self, nbytes: int, *, overcommit: bool = False) -> None:
-        self._file: io.FileIO | None = None
+        self._file: MemoryFile | None = None
         self.nbytes = nbytes
         self._mapping, self.address = map_anonymous(nbytes, IPC_ALIGNMENT, overcommit=overcommit)
 
@@ -115,8 +119,8 @@ class SharedMemory:
     def create(cls, nbytes: int, *, overcommit: bool = False) -> SharedMemory:
         """New zero bytes."""
         self = cls(nbytes, overcommit=overcommit)
-        self._file = create_file(nbytes)
-        overlay_file(self.address, nbytes, self._file.fileno())
+        self._file = MemoryFile(nbytes)
+        overlay_file(self.address, nbytes, self._file.descriptor)
         return self
 
     @classmethod
@@ -141,13 +145,9 @@ class SharedMemory:
         if self._file is None:
             raise DriverError("only the process that allocated memory can export it", "dup", errno.EBADF)
         try:
-            return os.dup(self._file.fileno())
+            return os.dup(self._file.descriptor)
         except OSError as error:
             raise system_error("dup", error.errno, self.nbytes) from None
-
-    def __del__(self) -> None:
-        if file := getattr(self, "_file", None):
-            file.close()
 
 
 def is_mapped(address: int, nbytes: int) -> bool:

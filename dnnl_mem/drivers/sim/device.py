@@ -115,8 +115,8 @@ class SimulatedDevice:
     def hold(self, stream: _Stream) -> Iterator[None]:
         """Keep the stream's work from running inside a `with` block. Holds nest.
 
-        Meanwhile its events are not done, and a wait for it blocks until the block ends, which only
-        another thread's can.
+        Meanwhile events behind that work are not done, and a wait for it blocks until the hold ends. So
+        wait on another thread, or after the block.
         """
         holds, token = self._queue_of(stream).holds, object()
         try:
@@ -141,17 +141,19 @@ class SimulatedDevice:
             if self._lost:
                 raise self._lost_error("launch")
             arguments = [self._argument(start) for start in starts]
-            turns = [fn]
 
             def kernel() -> None:
                 arrays = [
                     host_memory.as_array(start & HOST_BITS, area.reach(start), owner=area.owner)
                     for start, (area, _) in zip(starts, arguments, strict=True)
                 ]
-                if turns:  # Unlike a copy, a kernel that was interrupted cannot safely run again.
-                    turns.pop()(*arrays)
+                try:
+                    fn(*arrays)
+                finally:
+                    work.retire()  # Unlike a copy, a kernel that was cut short cannot safely run again.
 
-            work = queue.submit(kernel)
+            work = Work(queue, kernel, None)
+            queue.entries.append(work)
             for _, uses in arguments:
                 uses.add(work)
 

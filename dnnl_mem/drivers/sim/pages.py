@@ -6,14 +6,18 @@ that part of the file, so neighbouring pages are contiguous to a kernel, and a p
 
 from __future__ import annotations
 
+import itertools
 import os
-import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.base import Kind
+from dnnl_mem.drivers.host_memory import MemoryFile
 from dnnl_mem.drivers.sim.memory import FRESH, HOST_BITS, PAGE_SIZE, Area, Memory, Page, Role
 from dnnl_mem.drivers.sim.queues import MisuseError
+
+_handles = itertools.count(1)
 
 
 def _check_multiples(*values: int) -> None:
@@ -27,15 +31,16 @@ class Pager:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._descriptor: int | None = None
-        self._end = PAGE_SIZE  # A page's offset is its handle: never 0, and never used twice.
+        self._opened: MemoryFile | None = None
+        self._end = 0
+        self._holes: defaultdict[int, list[int]] = defaultdict(list)
+        """The offsets of destroyed pages, by size, for sandboxed kernels that cannot discard them."""
 
-    def _file(self) -> int:
-        if self._descriptor is None:
-            file = host_memory.create_file(1 << 62)
-            weakref.finalize(self, file.close).atexit = False
-            self._descriptor = file.fileno()
-        return self._descriptor
+    @property
+    def _file(self) -> MemoryFile:
+        if self._opened is None:
+            self._opened = MemoryFile(1 << 62)
+        return self._opened
 
     def _page(self, handle: int) -> Page:
         """A live page that is not mapped."""
@@ -68,25 +73,30 @@ class Pager:
     def create_page(self, nbytes: int) -> int:
         _check_multiples(nbytes)
         self._memory.check_room(Kind.DEVICE, nbytes)
-        file = self._file()
-        offset, self._end = self._end, self._end + nbytes
+        file = self._file
+        if self._holes[nbytes]:
+            offset = self._holes[nbytes].pop()
+        else:
+            offset, self._end = self._end, self._end + nbytes
         if self._memory.poison:
             scribble = bytes([FRESH]) * (64 << 10)
             try:
                 for start in range(offset, offset + nbytes, PAGE_SIZE):
-                    os.pwritev(file, [scribble] * (PAGE_SIZE // len(scribble)), start)
+                    os.pwritev(file.descriptor, [scribble] * (PAGE_SIZE // len(scribble)), start)
             except OSError as error:
-                host_memory.punch_hole(file, offset, nbytes)
+                file.discard(offset, nbytes)
                 raise host_memory.system_error("pwritev", error.errno, nbytes) from None
-        self._memory.pages[offset] = Page(offset, nbytes)
+        handle = next(_handles)
+        self._memory.pages[handle] = Page(offset, nbytes)
         self._memory.count(Kind.DEVICE, nbytes)
-        return offset
+        return handle
 
     def destroy_page(self, handle: int) -> None:
         page = self._page(handle)
-        host_memory.punch_hole(self._file(), page.offset, page.nbytes)
+        self._file.discard(page.offset, page.nbytes)
         del self._memory.pages[handle]
         self._memory.count(Kind.DEVICE, -page.nbytes)
+        self._holes[page.nbytes].append(page.offset)
 
     def map(self, address: int, handles: Sequence[int], nbytes: int) -> None:
         _check_multiples(address, nbytes, len(handles) * nbytes)
@@ -102,7 +112,7 @@ class Pager:
             raise MisuseError(f"a page is already mapped at {min(taken):#x}")
         for index, page in enumerate(pages):
             page.address, page.slots = address + index * nbytes, area.slots
-            host_memory.overlay_file(page.address & HOST_BITS, nbytes, self._file(), page.offset)
+            host_memory.overlay_file(page.address & HOST_BITS, nbytes, self._file.descriptor, page.offset)
         area.slots.update(slots)
 
     def unmap(self, address: int, count: int, nbytes: int) -> None:

@@ -38,12 +38,12 @@ class Work:
         """Run the action, unless someone else is doing so. Interrupted work stays queued."""
         try:
             if self.claim.setdefault(None, caller) is not caller:
-                return False
+                return self.done
             action = self.action
             if action is not None and not self.done:
                 action()
             self.retire()
-        except Exception:
+        except MisuseError:
             self.retire()
             raise
         finally:
