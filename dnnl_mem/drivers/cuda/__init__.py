@@ -1,0 +1,58 @@
+"""NVIDIA GPUs, through `libcuda.so.1` alone. This package is a `Backend`."""
+
+from __future__ import annotations
+
+from ctypes import c_int
+
+from dnnl_mem.drivers.base import DeviceInfo, Driver
+from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.devices import count_devices, describe_device, device_name
+from dnnl_mem.drivers.cuda.driver import CudaDriver
+from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError, UnsupportedError
+
+__all__ = ["adopt_device", "list_devices", "open_device"]
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Describe each visible GPU, without creating a context."""
+    return [describe_device(device) for device in range(count_devices())]
+
+
+def open_device(name: str, share: Driver | None) -> Driver:
+    """Open a GPU in its primary context, which is the one that frameworks use."""
+    names = [device_name(device) for device in range(count_devices())]
+    if name not in names:
+        raise DeviceNotFoundError(f"there is no {name}; CUDA sees {', '.join(names)}")
+    device = names.index(name)
+    if share is None:
+        return _open(Context(device))
+    if not isinstance(share, CudaDriver) or share.context.device != device:
+        raise UnsupportedError(
+            f"{name} cannot join the context of {share.info.name}, because a CUDA context holds one device; "
+            "leave out share_context, which copies between the two do not need"
+        )
+    return _open(share.context.share())
+
+
+def adopt_device(context: int, device: int, driver: int | None) -> Driver:
+    """Borrow a `CUcontext` on the device with this ordinal."""
+    if driver:
+        raise InvalidArgumentError(f"CUDA has no driver handle, but got {driver:#x}; leave it out")
+    if not context:
+        raise InvalidArgumentError("the CUDA context is null; pass the one that cuCtxGetCurrent gives")
+    count_devices()
+    borrowed = Context(device, borrowed=context)
+    actual = borrowed.ask(c_int, borrowed.cuda.cuCtxGetDevice)
+    if actual != device:
+        raise InvalidArgumentError(
+            f"CUDA context {context:#x} is on device {actual}, not {device}; pass device={actual}"
+        )
+    return _open(borrowed)
+
+
+def _open(context: Context) -> Driver:
+    try:
+        return CudaDriver(context)
+    except BaseException:
+        context.close()
+        raise

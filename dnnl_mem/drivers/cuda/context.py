@@ -1,0 +1,75 @@
+"""Calling CUDA in our context from any thread.
+
+CUDA keeps one current context for each thread, and frameworks read it to learn which device to use. So ours
+is current only for the length of a call. The single exception is `Context.settle`.
+"""
+
+from __future__ import annotations
+
+from ctypes import byref, c_void_p
+from typing import Any
+
+from dnnl_mem.drivers.cuda.bindings import load
+from dnnl_mem.drivers.cuda.status import LOST, ask, error_for
+
+
+class Context:
+    """A reference to a device's primary context, or with `borrowed`, someone else's context."""
+
+    def __init__(self, device: int, borrowed: int | None = None) -> None:
+        self.cuda = load()
+        self.device = device
+        self._borrowed = borrowed
+        self.handle = borrowed or ask(c_void_p, self.cuda.cuDevicePrimaryCtxRetain, device)
+        self._get_current = self.cuda.cuCtxGetCurrent
+        self._set_current = self.cuda.cuCtxSetCurrent
+
+    def share(self) -> Context:
+        """Another reference to the same context, to be closed separately."""
+        return Context(self.device, self._borrowed)
+
+    def close(self) -> None:
+        if self._borrowed is None:
+            release = self.cuda.cuDevicePrimaryCtxRelease_v2
+            status = release(self.device)
+            if status and status not in LOST:
+                raise error_for(release, status)
+
+    def attempt(self, function: Any, *args: Any) -> int:
+        """Call `function` in this context and return its status."""
+        previous = c_void_p()
+        status: int = self._get_current(byref(previous))
+        if status or previous.value == self.handle:
+            return status or int(function(*args))
+        # Unlike a pop, setting the old context again is right wherever Ctrl-C lands.
+        try:
+            status = self._set_current(self.handle) or function(*args)
+        finally:
+            self._set_current(previous)
+        return status
+
+    def call(self, function: Any, *args: Any) -> None:
+        """Call `function` in this context and raise if it fails."""
+        if status := self.attempt(function, *args):
+            raise error_for(function, status)
+
+    def ask(self, result_type: Any, function: Any, *args: Any) -> int:
+        """As `call`, returning what the function wrote through its first argument."""
+        result = result_type()
+        self.call(function, byref(result), *args)
+        return result.value or 0
+
+    def release(self, function: Any, *args: Any) -> None:
+        """As `call`, for a function that frees something: a lost context has freed it already."""
+        status = self.attempt(function, *args)
+        if status and status not in LOST:
+            raise error_for(function, status)
+
+    def settle(self) -> bool:
+        """Make this context current for good if no framework could tell, and return whether it did.
+
+        That is so for device 0's primary context on a thread that has none: CUDA's runtime would pick it too.
+        """
+        if self.device != 0 or self._borrowed is not None or ask(c_void_p, self._get_current):
+            return False
+        return not self._set_current(self.handle)

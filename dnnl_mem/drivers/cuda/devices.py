@@ -1,0 +1,89 @@
+"""Finding and describing CUDA devices, which needs no context. A `CUdevice` is the device's ordinal."""
+
+from __future__ import annotations
+
+from ctypes import byref, c_int, c_size_t, create_string_buffer
+
+from dnnl_mem.drivers.base import DeviceInfo, Kind
+from dnnl_mem.drivers.cuda import bindings
+from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, Status, load
+from dnnl_mem.drivers.cuda.status import ask, describe, error_for
+from dnnl_mem.drivers.cuda.virtual_memory import page_properties
+from dnnl_mem.errors import DeviceNotFoundError
+
+_OLDEST_VERSION = 11020
+
+_INIT_REMEDIES: dict[int, str] = {
+    Status.NO_DEVICE: "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    Status.NOT_INITIALIZED: "if this process was forked from one that used CUDA, spawn it instead",
+}
+
+_ABILITY_NEEDS = {
+    "row_kernel": (),
+    "virtual_memory": (DeviceAttribute.VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,),
+    "ipc": (
+        DeviceAttribute.VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+        DeviceAttribute.HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+    ),
+    "host_registration": (
+        DeviceAttribute.HOST_REGISTER_SUPPORTED,
+        DeviceAttribute.CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+    ),
+}
+
+
+def count_devices() -> int:
+    """Start CUDA and count its devices. With none, raise `DeviceNotFoundError` saying why."""
+    cuda = load()
+    status = cuda.cuInit(0)
+    count = 0 if status else ask(c_int, cuda.cuDeviceGetCount)
+    if not count:
+        status = status or Status.NO_DEVICE
+        remedy = _INIT_REMEDIES.get(status, "check NVIDIA's driver with nvidia-smi")
+        raise DeviceNotFoundError(f"CUDA did not start: {describe(status)}; {remedy}")
+    version = ask(c_int, cuda.cuDriverGetVersion)
+    if version < _OLDEST_VERSION:
+        raise DeviceNotFoundError(
+            f"NVIDIA's driver has CUDA {_dotted(version)}; update it to {_dotted(_OLDEST_VERSION)} or later"
+        )
+    return count
+
+
+def device_name(device: int) -> str:
+    return f"cuda:{device}"
+
+
+def supports(device: int, *attributes: DeviceAttribute) -> bool:
+    return all(ask(c_int, load().cuDeviceGetAttribute, attribute, device) for attribute in attributes)
+
+
+def describe_device(device: int) -> DeviceInfo:
+    cuda = load()
+    product = create_string_buffer(256)
+    if status := cuda.cuDeviceGetName(product, len(product), device):
+        raise error_for(cuda.cuDeviceGetName, status)
+    abilities = frozenset(name for name, needs in _ABILITY_NEEDS.items() if supports(device, *needs))
+    page_size = None
+    if "virtual_memory" in abilities:
+        page_size = ask(
+            c_size_t,
+            cuda.cuMemGetAllocationGranularity,
+            byref(page_properties(device)),
+            bindings.CU_MEM_ALLOC_GRANULARITY_MINIMUM,
+        )
+    shared = (Kind.SHARED,) if supports(device, DeviceAttribute.MANAGED_MEMORY) else ()
+    return DeviceInfo(
+        name=device_name(device),
+        backend="cuda",
+        product=product.value.decode(errors="replace"),
+        driver_version=_dotted(ask(c_int, cuda.cuDriverGetVersion)),
+        total_memory=ask(c_size_t, cuda.cuDeviceTotalMem_v2, device),
+        max_allocation=None,
+        page_size=page_size,
+        kinds=(Kind.HOST, Kind.DEVICE, *shared),
+        abilities=abilities,
+    )
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

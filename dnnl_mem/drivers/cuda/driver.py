@@ -1,0 +1,300 @@
+"""One CUDA device in one context.
+
+A stream or event knows its context, so calls on the hot path go to CUDA bare, whatever is current, and are
+repeated in our context only if CUDA asks for one. The default streams are the exception: their handles mean
+"of the current context", so they never go bare.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from ctypes import addressof, byref, c_int, c_size_t, c_uint64, c_void_p, memmove
+from itertools import pairwise
+from typing import Any
+
+from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Traits
+from dnnl_mem.drivers.cuda import bindings
+from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, PointerAttribute, Status
+from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.devices import describe_device, device_name, supports
+from dnnl_mem.drivers.cuda.ipc import CudaIpc
+from dnnl_mem.drivers.cuda.registration import CudaHostRegistration, cuts
+from dnnl_mem.drivers.cuda.rows import CudaRowKernel
+from dnnl_mem.drivers.cuda.status import ask, error_for
+from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
+from dnnl_mem.drivers.native import poll
+from dnnl_mem.errors import InvalidArgumentError, OutOfMemoryError
+
+_DLPACK_CUDA = 2
+_MAX_IDLE_EVENTS = 1024
+_QUICK_POLLS = range(256)
+_NOT_READY = int(Status.NOT_READY)
+_NOT_TRIED = -1
+_WANTS_CONTEXT = frozenset({Status.INVALID_CONTEXT, Status.CONTEXT_IS_DESTROYED})
+_POINTER_ATTRIBUTES = (c_int * len(PointerAttribute))(*PointerAttribute)
+
+
+class CudaDriver(Driver):
+    virtual_memory: CudaVirtualMemory | None
+    row_kernel: CudaRowKernel
+
+    def __init__(self, context: Context) -> None:
+        """Take over `context`, which `close` closes."""
+        self.context = context
+        self.info = info = describe_device(context.device)
+        self.native = NativeHandles(context.handle, context.device, 0)
+        self.traits = Traits(
+            identity=("cuda", context.device),
+            shared_maps_directly=supports(context.device, DeviceAttribute.CONCURRENT_MANAGED_ACCESS),
+            fill_widths=(1, 2, 4),
+            prefers_virtual_memory="virtual_memory" in info.abilities,
+            dlpack_device=(_DLPACK_CUDA, context.device),
+            default_stream=bindings.CU_STREAM_LEGACY,
+        )
+        self.row_kernel = CudaRowKernel(context)
+        if info.page_size is not None:
+            self.virtual_memory = CudaVirtualMemory(context, info.page_size)
+            if "ipc" in info.abilities:
+                self.ipc = CudaIpc(context, self.virtual_memory)
+        if "host_registration" in info.abilities:
+            self.host_registration = CudaHostRegistration(context)
+
+        self._cuda = cuda = context.cuda
+        self._memcpy = cuda.cuMemcpyAsync
+        self._stream_query = cuda.cuStreamQuery
+        self._stream_synchronize = cuda.cuStreamSynchronize
+        self._memsets = {1: cuda.cuMemsetD8Async, 2: cuda.cuMemsetD16Async, 4: cuda.cuMemsetD32Async}
+        self._bare_above: float = bindings.CU_STREAM_PER_THREAD
+        self._idle_events: list[int] = []
+        self._managed: dict[int, int] = {}
+        self._reached: weakref.WeakSet[Driver] = weakref.WeakSet()
+
+    def allocate(
+        self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False
+    ) -> int:
+        if kind is Kind.DEVICE:
+            return self.context.ask(c_uint64, self._cuda.cuMemAlloc_v2, nbytes)
+        if kind is Kind.HOST:
+            flags = bindings.CU_MEMHOSTALLOC_PORTABLE | bindings.CU_MEMHOSTALLOC_DEVICEMAP
+            return self.context.ask(c_uint64, self._cuda.cuMemHostAlloc, nbytes, flags)
+        return self._allocate_managed(nbytes, device_read_only)
+
+    def _allocate_managed(self, nbytes: int, read_mostly: bool) -> int:
+        # CUDA grants any amount and then thrashes. Untouched managed memory still counts as free, so what we
+        # hold is also kept within the size of the card.
+        free, total = self._memory_info()
+        room = min(free, total - sum(self._managed.copy().values()))
+        if nbytes > room:
+            raise OutOfMemoryError(
+                f"{nbytes} bytes of shared memory exceed the {room} that {self.info.name} has free"
+            )
+        address = self.context.ask(
+            c_uint64, self._cuda.cuMemAllocManaged, nbytes, bindings.CU_MEM_ATTACH_GLOBAL
+        )
+        self._managed[address] = nbytes
+        if read_mostly:
+            # Only a hint, so a refusal changes nothing.
+            advice = bindings.CU_MEM_ADVISE_SET_READ_MOSTLY
+            self.context.attempt(self._cuda.cuMemAdvise, address, nbytes, advice, self.context.device)
+        return address
+
+    def free(self, kind: Kind, address: int) -> None:
+        self._managed.pop(address, None)
+        free = self._cuda.cuMemFreeHost if kind is Kind.HOST else self._cuda.cuMemFree_v2
+        self.context.release(free, address)
+
+    def query(self, address: int) -> Allocation:
+        # Each answer gets a zeroed 64-bit cell, of which the narrower ones fill the low end.
+        cells = (c_uint64 * len(_POINTER_ATTRIBUTES))()
+        targets = (c_void_p * len(cells))(*range(addressof(cells), addressof(cells) + 8 * len(cells), 8))
+        self.context.call(
+            self._cuda.cuPointerGetAttributes, len(cells), _POINTER_ATTRIBUTES, targets, address
+        )
+        context, memory_type, is_managed, device, base, nbytes = cells
+        if not memory_type:
+            return Allocation(Kind.UNKNOWN)
+        if is_managed:
+            return Allocation(Kind.SHARED, base, nbytes, device_name(device))
+        if memory_type == bindings.CU_MEMORYTYPE_HOST:
+            return Allocation(Kind.HOST, base, nbytes)
+        # Virtual memory and CUDA's own pools belong to no context.
+        if device == self.context.device and context not in (0, self.context.handle):
+            return Allocation(Kind.UNKNOWN)
+        return Allocation(Kind.DEVICE, base, nbytes, device_name(device))
+
+    def free_memory(self) -> int:
+        return self._memory_info()[0]
+
+    def _memory_info(self) -> tuple[int, int]:
+        total = c_size_t()
+        return self.context.ask(c_size_t, self._cuda.cuMemGetInfo_v2, byref(total)), total.value
+
+    def can_reach(self, other: Driver) -> bool:
+        if not isinstance(other, CudaDriver):
+            return False
+        device, peer = self.context.device, other.context.device
+        if device == peer or other in self._reached:
+            return True
+        if not ask(c_int, self._cuda.cuDeviceCanAccessPeer, device, peer):
+            return False
+        status = self.context.attempt(self._cuda.cuCtxEnablePeerAccess, other.context.handle, 0)
+        if status in (Status.PEER_ACCESS_UNSUPPORTED, Status.TOO_MANY_PEERS):
+            return False
+        if status not in (0, Status.PEER_ACCESS_ALREADY_ENABLED):
+            raise error_for(self._cuda.cuCtxEnablePeerAccess, status)
+        if other.virtual_memory is not None:
+            other.virtual_memory.admit(device)
+        self._reached.add(other)
+        return True
+
+    def create_stream(self) -> int:
+        return self.context.ask(c_void_p, self._cuda.cuStreamCreate, bindings.CU_STREAM_NON_BLOCKING)
+
+    def destroy_stream(self, stream: int) -> None:
+        self.context.release(self._cuda.cuStreamDestroy_v2, stream)
+
+    def adopt_stream(self, stream: int) -> None:
+        if stream == bindings.CU_STREAM_PER_THREAD:
+            raise InvalidArgumentError(
+                "CUDA stream 2 names a different queue on each thread; pass a created stream, "
+                "or 0 or 1 for the legacy default stream"
+            )
+        owner = c_void_p()
+        self.context.call(self._cuda.cuStreamGetCtx, stream, byref(owner))
+        if owner.value != self.context.handle:
+            raise InvalidArgumentError(
+                f"CUDA stream {stream:#x} belongs to another context than this engine's on {self.info.name}; "
+                "use an engine on the stream's device, or borrow its context with Engine.from_native"
+            )
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        status = self._memcpy(dst, src, nbytes, stream) if stream > self._bare_above else _NOT_TRIED
+        if not status:
+            return
+        status = self._retry(status, self._memcpy, dst, src, nbytes, stream)
+        if status == Status.INVALID_VALUE and (inner := {*cuts(dst, nbytes), *cuts(src, nbytes)}):
+            for start, end in pairwise([0, *sorted(inner), nbytes]):
+                self.context.call(self._memcpy, dst + start, src + start, end - start, stream)
+        elif status:
+            raise error_for(self._memcpy, status)
+
+    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        inner = cuts(address, nbytes)
+        if not inner:
+            self._memset(stream, address, pattern, nbytes)
+            return
+        for start, end in pairwise([0, *sorted(set(inner)), nbytes]):
+            self._fill_host_piece(stream, address + start, address + end, pattern)
+
+    def _memset(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        width = len(pattern)
+        value = int.from_bytes(pattern, sys.byteorder)
+        self.context.call(self._memsets[width], address, value, nbytes // width, stream)
+
+    def _fill_host_piece(self, stream: int, start: int, end: int, pattern: bytes) -> None:
+        """Fill between two edges of registrations, which may fall in the middle of the pattern."""
+        width = len(pattern)
+        if self.query(start).kind is Kind.UNKNOWN:
+            # The device cannot write to pageable memory, so the host does, in its turn.
+            self.synchronize(stream, None)
+            block = (pattern * 65537)[start % width :][: 65536 * width]
+            for address in range(start, end, len(block)):
+                memmove(address, block, min(len(block), end - address))
+            return
+        first = min(start + -start % width, end)
+        last = max(end - end % width, first)
+        if first < last:
+            self._memset(stream, first, pattern, last - first)
+        for address in (*range(start, first), *range(last, end)):
+            self._memset(stream, address, bytes([pattern[address % width]]), 1)
+
+    def synchronize(self, stream: int, timeout: float | None) -> bool:
+        if timeout is None:
+            status = self._stream_synchronize(stream) if stream > self._bare_above else _NOT_TRIED
+            return not status or self._is_done(status, self._stream_synchronize, stream)
+        query = self._stream_query
+        status = _NOT_TRIED
+        if stream > self._bare_above:
+            for _ in _QUICK_POLLS:
+                status = query(stream)
+                if not status:
+                    return True
+                if status != _NOT_READY or not timeout:
+                    break
+        if self._is_done(status, query, stream):
+            return True
+        if not timeout:
+            return False
+        # A stream that other threads keep feeding may never be idle, but an event marks the work so far.
+        event = self.record(stream)
+        try:
+            return self.synchronize_event(event, timeout)
+        finally:
+            self.release_event(event)
+
+    def synchronize_device(self) -> None:
+        self.context.call(self._cuda.cuCtxSynchronize)
+
+    def record(self, stream: int) -> int:
+        try:
+            event = self._idle_events.pop()
+        except IndexError:
+            event = self.context.ask(c_void_p, self._cuda.cuEventCreate, bindings.CU_EVENT_DISABLE_TIMING)
+        try:
+            self._submit(stream, self._cuda.cuEventRecord, event, stream)
+        except BaseException:
+            self.release_event(event)
+            raise
+        return event
+
+    def wait_event(self, stream: int, event: int) -> None:
+        self._submit(stream, self._cuda.cuStreamWaitEvent, stream, event, 0)
+
+    def synchronize_event(self, event: int, timeout: float | None) -> bool:
+        wait = self._cuda.cuEventSynchronize if timeout is None else self._cuda.cuEventQuery
+        status = wait(event) if event > self._bare_above else _NOT_TRIED
+        if not status or self._is_done(status, wait, event):
+            return True
+        return bool(timeout) and poll(lambda: self.synchronize_event(event, 0), timeout)
+
+    def release_event(self, event: int) -> None:
+        # A stream waits for the work that an event stood for when it was told to, so a pending event can be
+        # recorded again at once.
+        if len(self._idle_events) < _MAX_IDLE_EVENTS:
+            self._idle_events.append(event)
+        else:
+            self.context.release(self._cuda.cuEventDestroy_v2, event)
+
+    def close(self) -> None:
+        try:
+            while self._idle_events:
+                self.context.release(self._cuda.cuEventDestroy_v2, self._idle_events.pop())
+            self.row_kernel.close()
+        finally:
+            self.context.close()
+
+    def _submit(self, stream: int, function: Any, *args: int) -> None:
+        status = function(*args) if stream > self._bare_above else _NOT_TRIED
+        if status and (status := self._retry(status, function, *args)):
+            raise error_for(function, status)
+
+    def _is_done(self, status: int, function: Any, handle: int) -> bool:
+        """Whether a wait or query that gave `status` when called bare found the work complete."""
+        if status == _NOT_READY:
+            return False
+        status = self._retry(status, function, handle)
+        if status and status != _NOT_READY:
+            raise error_for(function, status)
+        return not status
+
+    def _retry(self, status: int, function: Any, *args: int) -> int:
+        """The final status of a call that gave `status` when called bare."""
+        if status in _WANTS_CONTEXT:
+            # Either this thread gets a context, or no call goes bare again: failing each time is slow.
+            if not self.context.settle():
+                self._bare_above = math.inf
+        elif status != _NOT_TRIED:
+            return status
+        return self.context.attempt(function, *args)

@@ -1,0 +1,66 @@
+"""Device memory shared through file descriptors.
+
+An allocation is a single page of virtual memory. CUDA counts its handles, mappings and descriptors in all
+processes, so it outlives an exporter that dies. Memory from `cuIpcGetMemHandle` would not.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from ctypes import byref, c_int, c_uint64
+
+from dnnl_mem.drivers.base import Ipc, Kind
+from dnnl_mem.drivers.cuda.bindings import CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as _DESCRIPTOR
+from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory, page_properties
+from dnnl_mem.errors import InvalidArgumentError
+
+
+class CudaIpc(Ipc):
+    kinds = (Kind.DEVICE,)
+
+    def __init__(self, context: Context, memory: CudaVirtualMemory) -> None:
+        self.granularity = memory.page_size
+        self._context = context
+        self._cuda = context.cuda
+        self._memory = memory
+        self._pages: dict[int, tuple[int, int]] = {}
+
+    def allocate(self, kind: Kind, nbytes: int) -> int:
+        properties = page_properties(self._context.device, _DESCRIPTOR)
+        page = self._context.ask(c_uint64, self._cuda.cuMemCreate, nbytes, byref(properties), 0)
+        return self._place(page, nbytes)
+
+    def free(self, address: int) -> None:
+        page, nbytes = self._pages.pop(address)
+        self._memory.unmap(address, 1, nbytes)
+        self._memory.release(address, nbytes)
+        self._memory.destroy_page(page)
+
+    def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
+        page, _ = self._pages[address]
+        descriptor = self._context.ask(c_int, self._cuda.cuMemExportToShareableHandle, page, _DESCRIPTOR, 0)
+        # A program that this process runs must not keep the memory alive.
+        os.set_inheritable(descriptor, False)
+        return b"", descriptor
+
+    def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
+        if descriptor is None:
+            raise InvalidArgumentError("CUDA memory arrived without its file descriptor; export it again")
+        page = self._context.ask(c_uint64, self._cuda.cuMemImportFromShareableHandle, descriptor, _DESCRIPTOR)
+        return self._place(page, nbytes)
+
+    def close(self, address: int) -> None:
+        self.free(address)
+
+    def _place(self, page: int, nbytes: int) -> int:
+        """Take over `page` and map it in a reservation of its own."""
+        with ExitStack() as undo:
+            undo.callback(self._memory.destroy_page, page)
+            address = self._memory.reserve(nbytes)
+            undo.callback(self._memory.release, address, nbytes)
+            self._memory.map(address, [page], nbytes)
+            undo.pop_all()
+        self._pages[address] = page, nbytes
+        return address
