@@ -40,7 +40,8 @@ class Context:
         previous = c_void_p()
         status: int = self._get_current(byref(previous))
         if status or previous.value == self.handle:
-            return status or int(function(*args))
+            status = status or function(*args)
+            return status
         # Unlike a pop, setting the old context again is right wherever Ctrl-C lands.
         try:
             status = self._set_current(self.handle) or function(*args)

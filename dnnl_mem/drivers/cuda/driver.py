@@ -10,16 +10,17 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from ctypes import addressof, byref, c_int, c_size_t, c_uint64, c_void_p, memmove
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, memmove
 from itertools import pairwise
 from typing import Any
 
 from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Traits
 from dnnl_mem.drivers.cuda import bindings
-from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, PointerAttribute, Status
+from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, Status
 from dnnl_mem.drivers.cuda.context import Context
-from dnnl_mem.drivers.cuda.devices import describe_device, device_name, supports
+from dnnl_mem.drivers.cuda.devices import describe_device, supports
 from dnnl_mem.drivers.cuda.ipc import CudaIpc
+from dnnl_mem.drivers.cuda.pointers import locate
 from dnnl_mem.drivers.cuda.registration import CudaHostRegistration, cuts
 from dnnl_mem.drivers.cuda.rows import CudaRowKernel
 from dnnl_mem.drivers.cuda.status import ask, error_for
@@ -32,8 +33,7 @@ _MAX_IDLE_EVENTS = 1024
 _QUICK_POLLS = range(256)
 _NOT_READY = int(Status.NOT_READY)
 _NOT_TRIED = -1
-_WANTS_CONTEXT = frozenset({Status.INVALID_CONTEXT, Status.CONTEXT_IS_DESTROYED})
-_POINTER_ATTRIBUTES = (c_int * len(PointerAttribute))(*PointerAttribute)
+_MAY_WANT_CONTEXT = frozenset({Status.INVALID_VALUE, Status.INVALID_CONTEXT, Status.CONTEXT_IS_DESTROYED})
 
 
 class CudaDriver(Driver):
@@ -106,23 +106,7 @@ class CudaDriver(Driver):
         self.context.release(free, address)
 
     def query(self, address: int) -> Allocation:
-        # Each answer gets a zeroed 64-bit cell, of which the narrower ones fill the low end.
-        cells = (c_uint64 * len(_POINTER_ATTRIBUTES))()
-        targets = (c_void_p * len(cells))(*range(addressof(cells), addressof(cells) + 8 * len(cells), 8))
-        self.context.call(
-            self._cuda.cuPointerGetAttributes, len(cells), _POINTER_ATTRIBUTES, targets, address
-        )
-        context, memory_type, is_managed, device, base, nbytes = cells
-        if not memory_type:
-            return Allocation(Kind.UNKNOWN)
-        if is_managed:
-            return Allocation(Kind.SHARED, base, nbytes, device_name(device))
-        if memory_type == bindings.CU_MEMORYTYPE_HOST:
-            return Allocation(Kind.HOST, base, nbytes)
-        # Virtual memory and CUDA's own pools belong to no context.
-        if device == self.context.device and context not in (0, self.context.handle):
-            return Allocation(Kind.UNKNOWN)
-        return Allocation(Kind.DEVICE, base, nbytes, device_name(device))
+        return locate(self.context, address)
 
     def free_memory(self) -> int:
         return self._memory_info()[0]
@@ -291,10 +275,12 @@ class CudaDriver(Driver):
 
     def _retry(self, status: int, function: Any, *args: int) -> int:
         """The final status of a call that gave `status` when called bare."""
-        if status in _WANTS_CONTEXT:
-            # Either this thread gets a context, or no call goes bare again: failing each time is slow.
-            if not self.context.settle():
-                self._bare_above = math.inf
-        elif status != _NOT_TRIED:
+        if status == _NOT_TRIED:
+            return self.context.attempt(function, *args)
+        if status not in _MAY_WANT_CONTEXT:
             return status
-        return self.context.attempt(function, *args)
+        retried = self.context.attempt(function, *args)
+        # If the context was what it lacked, this thread keeps one, or else no call goes bare again.
+        if retried != status and not self.context.settle():
+            self._bare_above = math.inf
+        return retried

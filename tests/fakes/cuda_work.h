@@ -1,0 +1,285 @@
+/* The fake libcuda's streams. Work runs only when a wait or a query forces it, and finds its memory only then. */
+
+/* The row kernel's one parameter. */
+typedef struct {
+    uint64_t dst, dst_table, src, src_table, count, nbytes, tile_bytes, stretches, tiles;
+    uint32_t tile_rows, unit;
+} Job;
+
+typedef struct Work {
+    enum { COPY, FILL, WAIT, ROWS } verb;
+    uint64_t dst, src, size;
+    char *snapshot;
+    uint32_t value, width;
+    struct CUevent_st awaited;
+    Job job;
+    struct Work *next;
+} Work;
+
+static CUstream streams;
+
+static CUstream new_stream(CUcontext context) {
+    return streams = NEW(struct CUstream_st, context, .next = streams);
+}
+
+/* Where the device finds an address's bytes, cutting `size` to the end of their region. NULL is a fault. */
+static char *reach(CUcontext context, uint64_t address, uint64_t *size, bool writing) {
+    Region *region = region_at(address);
+    if (!region || (writing && region->read_only)) return NULL;
+    if (region->type == MAPPED && !region->open_to[context->device]) return NULL;
+    if (region->type == DEVICE && region->device != context->device && !context->peers[region->device]) return NULL;
+    uint64_t offset = address - region->base;
+    if (*size > region->size - offset) *size = region->size - offset;
+    return region->bytes + offset;
+}
+
+/* A side that is `pageable` is the host's own pointer. */
+static bool move(CUcontext context, uint64_t dst, bool dst_pageable, uint64_t src, bool src_pageable, uint64_t size) {
+    for (uint64_t step; (step = size); dst += step, src += step, size -= step) {
+        char *to = dst_pageable ? (char *)dst : reach(context, dst, &step, true);
+        char *from = src_pageable ? (char *)src : reach(context, src, &step, false);
+        if (!to || !from) return false;
+        memmove(to, from, step);
+    }
+    return true;
+}
+
+static bool fill(CUcontext context, Work *work) {
+    for (uint64_t done = 0, step; (step = work->size - done); done += step) {
+        char *to = reach(context, work->dst + done, &step, true);
+        if (!to) return false;
+        memcpy(to, &work->value, work->width);
+        for (uint64_t have = work->width; have < step; have *= 2)
+            memcpy(to + have, to, have < step - have ? have : step - have);
+    }
+    return true;
+}
+
+/* Walks the tiles as the kernel does, so that a wrong tiling gives wrong bytes. */
+static bool copy_rows(CUcontext context, Job *job) {
+    for (uint64_t tile = 0; tile < job->tiles; tile++) {
+        uint64_t first = tile / job->stretches * job->tile_rows, offset = tile % job->stretches * job->tile_bytes;
+        uint64_t size = job->nbytes - offset < job->tile_bytes ? job->nbytes - offset : job->tile_bytes;
+        if (first >= job->count || offset >= job->nbytes) return false;
+        for (uint64_t row = first; row < first + job->tile_rows && row < job->count; row++) {
+            uint64_t to = row * job->nbytes, from = to;
+            if (job->dst_table && !move(context, (uint64_t)&to, true, job->dst_table + 8 * row, false, 8)) return false;
+            if (job->src_table && !move(context, (uint64_t)&from, true, job->src_table + 8 * row, false, 8)) return false;
+            to += job->dst + offset;
+            from += job->src + offset;
+            if ((to | from | size) % job->unit || !move(context, to, false, from, false, size)) return false;
+        }
+    }
+    return true;
+}
+
+static CUresult run(CUstream stream, uint64_t position) {
+    CUcontext context = stream->context;
+    while (stream->done < position) {
+        Work *work = stream->first;
+        bool ok = true;
+        if (work->verb == WAIT) run(work->awaited.stream, work->awaited.position);
+        else if (work->verb == FILL) ok = fill(context, work);
+        else if (work->verb == ROWS) ok = copy_rows(context, &work->job);
+        else ok = move(context, work->dst, false, work->src, work->snapshot, work->size);
+        if (!ok) violation("queued work", "touched memory that is freed, misaligned or out of its reach");
+        stream->first = work->next;
+        stream->done++;
+        free(work->snapshot);
+        free(work);
+    }
+    return context->lost;
+}
+
+/* A query finds pending work unfinished, and lets it finish in time for the next. */
+static CUresult query(CUstream stream, uint64_t position) {
+    if (stream->done >= position) return stream->context->lost;
+    if (!held) run(stream, position);
+    return CUDA_ERROR_NOT_READY;
+}
+
+static CUresult enqueue(CUstream stream, Work *work) {
+    *(stream->first ? &stream->last->next : &stream->first) = work;
+    stream->last = work;
+    stream->queued++;
+    return CUDA_SUCCESS;
+}
+
+static CUresult resolve(CUstream *stream) {
+    REQUIRE(*stream != CU_STREAM_PER_THREAD);
+    if (!*stream || *stream == CU_STREAM_LEGACY) {
+        if (!current->default_stream) current->default_stream = new_stream(current);
+        *stream = current->default_stream;
+    }
+    REQUIRE(!(*stream)->dead && (*stream)->context->references);
+    return (*stream)->context->lost;
+}
+
+#define ENTER_STREAM ENTER_CONTEXT; TRY(resolve(&stream))
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    ENTER_CONTEXT;
+    REQUIRE(flags == CU_STREAM_NON_BLOCKING);
+    *stream = new_stream(current);
+    live++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+    ENTER_STREAM;
+    REQUIRE(stream != current->default_stream && stream->done == stream->queued);
+    stream->dead = true;
+    live--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    ENTER_STREAM;
+    *context = stream->context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+    ENTER_STREAM;
+    return query(stream, stream->queued);
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    ENTER_STREAM;
+    return run(stream, stream->queued);
+}
+
+CUresult cuCtxSynchronize(void) {
+    ENTER_CONTEXT;
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->context == current) run(stream, stream->queued);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    ENTER_STREAM;
+    REQUIRE(!event->dead && event->stream && !flags);
+    return enqueue(stream, NEW(Work, WAIT, .awaited = *event));
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    ENTER_CONTEXT;
+    REQUIRE(flags == CU_EVENT_DISABLE_TIMING);
+    *event = NEW(struct CUevent_st, current);
+    live++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    ENTER_CONTEXT;
+    REQUIRE(!event->dead);
+    event->dead = true;
+    live--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    ENTER_STREAM;
+    REQUIRE(!event->dead && event->context == stream->context);
+    event->stream = stream;
+    event->position = stream->queued;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    ENTER_CONTEXT;
+    REQUIRE(!event->dead && event->stream);
+    return query(event->stream, event->position);
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    ENTER_CONTEXT;
+    REQUIRE(!event->dead && event->stream);
+    return run(event->stream, event->position);
+}
+
+/* As in CUDA, a range is judged by its first byte, and must end in the same allocation. */
+static bool leaves_allocation(uint64_t address, uint64_t size) {
+    Region *region = region_at(address);
+    if (region && region->type == MAPPED) region = overlapping(&reservations, address, 1);
+    return region && address + size > region->base + region->size;
+}
+
+static bool is_host(Region *region) { return !region || region->type & (PINNED | REGISTERED); }
+
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream stream) {
+    ENTER_STREAM;
+    Region *to = region_at(dst), *from = region_at(src);
+    REQUIRE(size > 0 && (dst + size <= src || src + size <= dst));
+    REQUIRE((to || !overlapping(&reservations, dst, 1)) && (from || !overlapping(&reservations, src, 1)));
+    REFUSE_IF(leaves_allocation(dst, size) || leaves_allocation(src, size), CUDA_ERROR_INVALID_VALUE);
+    if (!to || (is_host(to) && is_host(from))) {
+        run(stream, stream->queued);
+        REQUIRE(move(stream->context, dst, is_host(to), src, is_host(from), size));
+        return CUDA_SUCCESS;
+    }
+    char *snapshot = from ? NULL : memcpy(malloc(size), (void *)src, size);
+    return enqueue(stream, NEW(Work, COPY, dst, from ? src : (uint64_t)snapshot, size, snapshot));
+}
+
+static CUresult queue_fill(CUstream stream, uint64_t dst, uint32_t value, uint32_t width, size_t count) {
+    REQUIRE(stream->context == current && count > 0 && dst % width == 0);
+    REFUSE_IF(!region_at(dst) || leaves_allocation(dst, width * count), CUDA_ERROR_INVALID_VALUE);
+    return enqueue(stream, NEW(Work, FILL, dst, .size = width * count, .value = value, .width = width));
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t count, CUstream stream) {
+    ENTER_STREAM;
+    return queue_fill(stream, dst, value, 1, count);
+}
+
+CUresult cuMemsetD16Async(CUdeviceptr dst, unsigned short value, size_t count, CUstream stream) {
+    ENTER_STREAM;
+    return queue_fill(stream, dst, value, 2, count);
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr dst, unsigned value, size_t count, CUstream stream) {
+    ENTER_STREAM;
+    return queue_fill(stream, dst, value, 4, count);
+}
+
+/* The only module is the row kernel's, and its function shares its handle. */
+struct CUmod_st {
+    CUcontext context;
+};
+
+CUresult cuModuleLoadData(CUmodule *module, const void *text) {
+    ENTER_CONTEXT;
+    REQUIRE(sizeof(Job) == 80 && strstr(text, ".entry copy_rows(.param .align 8 .b8 job[80])"));
+    *module = NEW(struct CUmod_st, current);
+    live++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    ENTER_CONTEXT;
+    REQUIRE(module->context == current && !strcmp(name, "copy_rows"));
+    *function = (CUfunction)module;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    ENTER_CONTEXT;
+    REQUIRE(module->context == current);
+    module->context = NULL;
+    live--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
+                        unsigned threads_y, unsigned threads_z, unsigned shared, CUstream stream, void **parameters,
+                        void **extra) {
+    ENTER_STREAM;
+    Job job;
+    memcpy(&job, parameters[0], sizeof job);
+    REQUIRE(((CUmodule)function)->context == current && stream->context == current && !extra);
+    REQUIRE(blocks > 0 && blocks <= job.tiles && blocks <= INT32_MAX && blocks_y * blocks_z == 1);
+    REQUIRE(threads == 256 && threads_y * threads_z == 1 && job.tile_rows <= threads);
+    REQUIRE(job.unit && 16 % job.unit == 0);
+    return enqueue(stream, NEW(Work, ROWS, .job = job));
+}

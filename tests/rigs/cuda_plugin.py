@@ -1,0 +1,24 @@
+"""After each test in the fake CUDA rig, ask the fake whether it was misused or anything leaked."""
+
+import ctypes
+import gc
+
+import pytest
+
+from tests.conftest import PASSED
+
+
+@pytest.fixture(autouse=True)
+def fake_cuda(request):
+    """The fake library, whose `fake_*` functions steer it."""
+    fake = ctypes.CDLL("libcuda.so.1")
+    violations, live = fake.fake_violations(), fake.fake_live()
+    yield fake
+    fake.fake_fail(b"", 0, 0)
+    fake.fake_hold(False)
+    fake.fake_lack(0)
+    if fake.fake_live() > live:
+        gc.collect()
+    assert fake.fake_violations() == violations, "CUDA was misused; the captured stderr says how"
+    if request.node.stash.get(PASSED, False):
+        assert fake.fake_live() <= live, "CUDA memory or handles leaked"
