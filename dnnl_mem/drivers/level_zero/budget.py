@@ -1,0 +1,44 @@
+"""Our own count of allocated bytes.
+
+Intel's driver accepts allocations that add up to more than the device has, and may lose the device when
+they are used. Refusing the one that would not fit turns that into `OutOfMemoryError`.
+"""
+
+from __future__ import annotations
+
+import threading
+
+from dnnl_mem.errors import OutOfMemoryError
+
+
+class Budget:
+    """The memory of one device, or of the host. A sub-device's bytes also count against its `parent`."""
+
+    def __init__(self, name: str, capacity: int | None, parent: Budget | None = None) -> None:
+        self._name = name
+        self._capacity = capacity
+        self._parent = parent
+        self._used = 0
+        self._lock: threading.RLock = parent._lock if parent else threading.RLock()
+
+    def charge(self, nbytes: int) -> None:
+        """Count `nbytes` as used, or raise and count nothing."""
+        self._add(nbytes)
+        budget: Budget | None = self
+        while budget is not None:
+            if budget._capacity is not None and budget._used > budget._capacity:
+                self._add(-nbytes)
+                raise OutOfMemoryError(
+                    f"{nbytes} bytes do not fit in {budget._name}, which has {budget._capacity} "
+                    f"with {budget._used} allocated by this process"
+                )
+            budget = budget._parent
+
+    def refund(self, nbytes: int) -> None:
+        self._add(-nbytes)
+
+    def _add(self, nbytes: int) -> None:
+        with self._lock:
+            self._used += nbytes
+            if self._parent is not None:
+                self._parent._add(nbytes)

@@ -1,0 +1,139 @@
+"""A context, and what the drivers in it share: command lists, events, peers and residency.
+
+There is one `Context` for each native handle, however it was reached, so that a list has one lock. It lives
+while it has members, and the native context goes with it if we created it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from ctypes import byref, c_uint8
+
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.drivers.level_zero import api, settings
+from dnnl_mem.drivers.level_zero.discovery import Device, Platform
+from dnnl_mem.drivers.level_zero.events import Events
+from dnnl_mem.drivers.level_zero.lists import CommandList
+from dnnl_mem.drivers.level_zero.loader import OUT_OF_MEMORY, failure
+from dnnl_mem.drivers.level_zero.settings import Residency
+from dnnl_mem.errors import InvalidArgumentError
+
+_lock = threading.RLock()
+_contexts: dict[int, Context] = {}
+
+
+class Context:
+    """`members` has the device of each open driver."""
+
+    def __init__(self, platform: Platform, handle: int | None) -> None:
+        self.relaxed_limits = settings.relaxed_limits(os.environ)
+        self._residency = settings.residency(os.environ)
+        self.platform = platform
+        self.ze = platform.ze
+        self._owned = handle is None
+        self.handle = handle or self.ze.create("zeContextCreate", platform.handle, byref(api.ContextDesc()))
+        self.members: list[Device] = []
+        self.lists: dict[int, CommandList] = {}
+        self.events = Events(self.ze, self.handle)
+        self._peers: dict[tuple[Device, Device], bool] = {}
+        self._resident: dict[int, tuple[Kind, Device, int]] = {}
+
+    @classmethod
+    def join(cls, device: Device, handle: int | None) -> Context:
+        """Add `device` to the context with this handle, or to a new one. Undo it with `leave`."""
+        with _lock:
+            context = _contexts.get(handle) if handle else None
+            if context is not None:
+                if context.platform is not device.platform:
+                    raise InvalidArgumentError(
+                        f"{device.info.name} has another Level Zero driver than context {context.handle:#x}, "
+                        "so it cannot be in that context; give it one of its own"
+                    )
+                context.members.append(device)
+            # A finalizer may have taken the last member away just before we joined.
+            if context is None or _contexts.get(context.handle) is not context:
+                context = cls(device.platform, handle)
+                context.members.append(device)
+                _contexts[context.handle] = context
+        try:
+            context._welcome(device)
+        except BaseException:
+            context.leave(device)
+            raise
+        return context
+
+    def leave(self, device: Device) -> None:
+        with _lock:
+            self.members.remove(device)
+            if self.members or _contexts.pop(self.handle, None) is None:
+                return
+        try:
+            self.events.destroy()
+        finally:
+            if self._owned:
+                self.ze.release("zeContextDestroy", self.handle)
+
+    def use_list(self, handle: int, describe: Callable[[], CommandList]) -> None:
+        """Count one more use of a list. `describe` is called if it is the first."""
+        with _lock:
+            commands = self.lists.get(handle) or describe()
+            commands.users.append(None)
+            self.lists[handle] = commands
+
+    def drop_list(self, handle: int) -> None:
+        with _lock:
+            commands = self.lists.get(handle)
+            if commands is None:
+                return
+            commands.users.pop()
+            if commands.users:
+                return
+            del self.lists[handle]
+        commands.forget()
+
+    def synchronize(self) -> None:
+        """Wait for the members' devices or, where the loader cannot, for every list that we know."""
+        if all(self.ze.attempt("zeDeviceSynchronize", device.handle) for device in set(self.members)):
+            return
+        for commands in self.lists.copy().values():
+            if (event := commands.record_if_usable()) is not None:
+                try:
+                    self.events.wait(event, None)
+                finally:
+                    self.events.retire(event)
+
+    def reaches(self, device: Device, owner: Device) -> bool:
+        """Whether `device` can address the memory of `owner`. The driver is asked once for each pair."""
+        if owner in (device, device.parent):
+            return True
+        if (device, owner) not in self._peers:
+            answer = c_uint8()
+            self.ze.attempt("zeDeviceCanAccessPeer", device.handle, owner.handle, byref(answer))
+            self._peers[device, owner] = bool(answer.value)
+        return self._peers[device, owner]
+
+    def make_resident(self, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
+        """Make new memory resident where the settings want it, also on devices that join later."""
+        if self._residency[kind] is not Residency.NONE:
+            self._resident[address] = (kind, owner, nbytes)
+            for device in dict.fromkeys([owner, *self.members]):
+                self._make_resident_on(device, kind, owner, address, nbytes)
+
+    def forget_residency(self, address: int) -> None:
+        self._resident.pop(address, None)
+
+    def _welcome(self, device: Device) -> None:
+        if self.members.count(device) == 1:
+            for address, (kind, owner, nbytes) in self._resident.copy().items():
+                self._make_resident_on(device, kind, owner, address, nbytes)
+
+    def _make_resident_on(self, device: Device, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
+        with_peers = self._residency[kind] is Residency.PEERS
+        if kind is Kind.HOST or device is owner or (with_peers and self.reaches(device, owner)):
+            status = self.ze.zeContextMakeMemoryResident(self.handle, device.handle, address, nbytes)
+            # Drivers also refuse for want of the feature, and the memory works all the same.
+            if status in OUT_OF_MEMORY:
+                subject = f"{nbytes} bytes on {device.info.name}"
+                raise failure("zeContextMakeMemoryResident", status, subject)

@@ -1,0 +1,233 @@
+"""Finding every driver, GPU and sub-device. Their handles last as long as the process, so it is done once."""
+
+from __future__ import annotations
+
+import os
+import threading
+from ctypes import byref, c_size_t, c_uint32
+from typing import Any
+
+import attrs
+
+from dnnl_mem.drivers.base import DeviceInfo, Kind
+from dnnl_mem.drivers.level_zero import api
+from dnnl_mem.drivers.level_zero.budget import Budget
+from dnnl_mem.drivers.level_zero.host_import import HostImport
+from dnnl_mem.drivers.level_zero.loader import INSTALL, Loader
+from dnnl_mem.errors import DeviceNotFoundError, Error
+
+BACKEND = "level_zero"
+
+_INTEL = 0x8086
+_LARGE_PAGE = 2 << 20
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Platform:
+    """What Level Zero calls a driver: one vendor library, whose devices can share a context."""
+
+    ze: Loader
+    handle: int
+    version: int
+    in_order_lists: bool
+    """Lists can be created in-order, and be waited for directly."""
+    reports_free_memory: bool
+    host_import: HostImport | None
+    host_budget: Budget
+    devices: dict[int, Device] = attrs.Factory(dict)
+    """Devices and sub-devices, by handle."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Device:
+    """A GPU or one of its sub-devices."""
+
+    platform: Platform
+    handle: int
+    index: int
+    """The number of the GPU, which its sub-devices share."""
+    parent: Device | None
+    info: DeviceInfo
+    budget: Budget
+    ordinal: int
+    """The queue group of our command lists."""
+    fill_limits: tuple[int, ...]
+    """The longest fill pattern of each queue group."""
+    virtual_page_size: int | None
+    shared_is_coherent: bool
+    """Shared memory reaches the host without the driver's SIGSEGV handler."""
+
+
+_lock = threading.RLock()
+_found: list[Device] = []
+_started_in: int | None = None
+
+
+def devices() -> list[Device]:
+    """Every GPU, each followed by its sub-devices. With none, raise `DeviceNotFoundError`."""
+    global _started_in
+    if _started_in not in (None, os.getpid()):
+        raise DeviceNotFoundError(
+            "Level Zero was started before this process was forked, and does not survive that; "
+            "start workers with the 'spawn' method"
+        )
+    with _lock:
+        if not _found:
+            ze = Loader()
+            _started_in = os.getpid()
+            try:
+                _found[:] = _discover(ze)
+            except Error as error:
+                raise DeviceNotFoundError(f"Level Zero found no usable GPU ({error}); {INSTALL}") from None
+        return _found
+
+
+def _discover(ze: Loader) -> list[Device]:
+    host_budget = Budget("host memory", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    found: list[Device] = []
+    problem: Error = DeviceNotFoundError("no driver lists one")
+    for driver in _start_drivers(ze):
+        try:
+            platform = _describe_platform(ze, driver, host_budget)
+            _describe_devices(platform, first_index=found[-1].index + 1 if found else 0)
+        except Error as error:
+            # One broken driver must not hide the GPUs of the others.
+            problem = error
+        else:
+            found += platform.devices.values()
+    if not found:
+        raise problem
+    return found
+
+
+def _start_drivers(ze: Loader) -> list[int]:
+    try:
+        wanted = api.InitDriverTypeDesc(flags=api.INIT_DRIVER_TYPE_FLAG_GPU)
+        drivers = ze.gather("zeInitDrivers", last=(byref(wanted),))
+    except Error:
+        # The loader or the driver is older than this function.
+        drivers = []
+    if drivers:
+        return drivers
+    ze.call("zeInit", api.INIT_FLAG_GPU_ONLY)
+    return ze.gather("zeDriverGet")
+
+
+def _describe_platform(ze: Loader, driver: int, host_budget: Budget) -> Platform:
+    api_version = c_uint32()
+    ze.call("zeDriverGetApiVersion", driver, byref(api_version))
+    extensions = ze.gather("zeDriverGetExtensionProperties", driver, item=api.ExtensionProperties)
+    return Platform(
+        ze=ze,
+        handle=driver,
+        version=ze.describe("zeDriverGetProperties", driver, api.DriverProperties()).driverVersion,
+        # An older driver may take the in-order flag and ignore it.
+        in_order_lists=api_version.value >= api.API_VERSION_1_7 and ze.has("zeCommandListHostSynchronize"),
+        reports_free_memory=any(extension.name == api.USABLE_MEMORY_EXTENSION for extension in extensions),
+        host_import=HostImport.find(ze, driver),
+        host_budget=host_budget,
+    )
+
+
+def _describe_devices(platform: Platform, first_index: int) -> None:
+    ze = platform.ze
+    gpus = [
+        h for h in ze.gather("zeDeviceGet", platform.handle) if _properties(ze, h).type == api.DEVICE_TYPE_GPU
+    ]
+    if not gpus:
+        return
+    # Only a context can be asked for page sizes.
+    context = ze.create("zeContextCreate", platform.handle, byref(api.ContextDesc()))
+    try:
+        for index, handle in enumerate(gpus, first_index):
+            gpu = _add_device(platform, context, handle, f"{BACKEND}:{index}", index, None)
+            for part, part_handle in enumerate(ze.gather("zeDeviceGetSubDevices", handle)):
+                _add_device(platform, context, part_handle, f"{gpu.info.name}.{part}", index, gpu)
+    finally:
+        ze.release("zeContextDestroy", context)
+
+
+def _add_device(
+    platform: Platform, context: int, handle: int, name: str, index: int, parent: Device | None
+) -> Device:
+    ze = platform.ze
+    properties = _properties(ze, handle)
+    memories = ze.gather("zeDeviceGetMemoryProperties", handle, item=api.MemoryProperties)
+    groups = ze.gather("zeDeviceGetCommandQueueGroupProperties", handle, item=api.QueueGroupProperties)
+    access = ze.describe("zeDeviceGetMemoryAccessProperties", handle, api.MemoryAccessProperties())
+    capabilities = {
+        Kind.HOST: access.hostAllocCapabilities,
+        Kind.DEVICE: access.deviceAllocCapabilities,
+        Kind.SHARED: access.sharedSingleDeviceAllocCapabilities,
+    }
+    virtual_page_size = _virtual_page_size(ze, context, handle, _LARGE_PAGE)
+    abilities = {
+        "virtual_memory": virtual_page_size is not None,
+        "host_registration": platform.host_import is not None,
+        "ipc": _shares_descriptors(ze, handle),
+    }
+    info = DeviceInfo(
+        name=name,
+        backend=BACKEND,
+        product=properties.name.decode(errors="replace"),
+        driver_version=_version_text(platform.version, properties.vendorId),
+        # We allocate from the first of a device's memories.
+        total_memory=(memories[0].totalSize or None) if memories else None,
+        max_allocation=properties.maxMemAllocSize or None,
+        page_size=_virtual_page_size(ze, context, handle, 1) or _allocation_page_size(ze, context, handle),
+        kinds=tuple(kind for kind, flags in capabilities.items() if flags & api.MEMORY_ACCESS_CAP_FLAG_RW),
+        abilities=frozenset(ability for ability, present in abilities.items() if present),
+    )
+    computes = (i for i, g in enumerate(groups) if g.flags & api.COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE)
+    device = platform.devices[handle] = Device(
+        platform=platform,
+        handle=handle,
+        index=index,
+        parent=parent,
+        info=info,
+        budget=Budget(name, info.total_memory, parent.budget if parent else None),
+        ordinal=next(computes, 0),
+        fill_limits=tuple(group.maxMemoryFillPatternSize for group in groups) or (1,),
+        virtual_page_size=virtual_page_size and max(virtual_page_size, _LARGE_PAGE),
+        shared_is_coherent=bool(
+            properties.flags & api.DEVICE_PROPERTY_FLAG_INTEGRATED
+            or capabilities[Kind.SHARED] & api.MEMORY_ACCESS_CAP_FLAG_CONCURRENT
+        ),
+    )
+    return device
+
+
+def _properties(ze: Loader, device: int) -> Any:
+    return ze.describe("zeDeviceGetProperties", device, api.DeviceProperties())
+
+
+def _version_text(version: int, vendor: int) -> str:
+    """The number is the vendor's to define. Intel adds the build number to a base of 0x01030000."""
+    return f"build {version - 0x01030000}" if vendor == _INTEL and version >= 0x01030000 else str(version)
+
+
+def _shares_descriptors(ze: Loader, device: int) -> bool:
+    external = api.ExternalMemoryProperties()
+    ze.attempt("zeDeviceGetExternalMemoryProperties", device, byref(external))
+    both_ways = external.memoryAllocationImportTypes & external.memoryAllocationExportTypes
+    return bool(both_ways & api.EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF)
+
+
+def _virtual_page_size(ze: Loader, context: int, device: int, nbytes: int) -> int | None:
+    size = c_size_t()
+    ze.attempt("zeVirtualMemQueryPageSize", context, device, nbytes, byref(size))
+    return size.value or None
+
+
+def _allocation_page_size(ze: Loader, context: int, device: int) -> int | None:
+    """The page size of the smallest allocation, or `None` on a device too full to make it."""
+    try:
+        address = ze.create("zeMemAllocDevice", context, byref(api.DeviceAllocDesc()), 1, 0, device)
+    except MemoryError:
+        return None
+    try:
+        properties = api.AllocationProperties()
+        ze.call("zeMemGetAllocProperties", context, address, byref(properties), None)
+        return properties.pageSize or None
+    finally:
+        ze.release("zeMemFree", context, address)

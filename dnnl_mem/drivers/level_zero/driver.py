@@ -1,0 +1,120 @@
+"""The driver interface, on one Level Zero device in one context."""
+
+from __future__ import annotations
+
+from ctypes import byref
+
+from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Traits
+from dnnl_mem.drivers.level_zero import api, settings
+from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.discovery import BACKEND, Device
+from dnnl_mem.drivers.level_zero.ipc import DmaBufIpc
+from dnnl_mem.drivers.level_zero.lists import CommandList, fill_widths
+from dnnl_mem.drivers.level_zero.memory import Memory
+from dnnl_mem.drivers.level_zero.virtual import Pages
+
+_ALIGNMENT = 64
+_DLPACK_ONEAPI = 14
+
+
+class LevelZeroDriver(Driver):
+    """`device` in the context with the given handle, or in a new one."""
+
+    def __init__(self, device: Device, context: int | None) -> None:
+        self._device = device
+        self._context = Context.join(device, context)
+        self._ze = self._context.ze
+        self._lists = self._context.lists
+        self._events = self._context.events
+        self._memory = Memory(self._context, device)
+        self.info = device.info
+        self.native = NativeHandles(self._context.handle, device.handle, device.platform.handle)
+        self.traits = Traits(
+            identity=(BACKEND, device.index),
+            # Otherwise the driver migrates pages from a SIGSEGV handler, which faulthandler can displace.
+            shared_maps_directly=device.shared_is_coherent,
+            fill_widths=fill_widths(device),
+            variable_prefixes=settings.PREFIXES,
+            dlpack_device=(_DLPACK_ONEAPI, device.index),
+        )
+        self.host_registration = device.platform.host_import
+        if device.virtual_page_size is not None:
+            self.virtual_memory = Pages(self._context, device, device.virtual_page_size)
+        if "ipc" in self.info.abilities:
+            self.ipc = DmaBufIpc(self._context, self._memory, self.info.kinds)
+
+    def allocate(
+        self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False
+    ) -> int:
+        # The hint is dropped. Read-mostly advice lets a driver skip the migration back to the host, which
+        # would lose our own copies and fills.
+        return self._memory.allocate(kind, nbytes, _ALIGNMENT)
+
+    def free(self, kind: Kind, address: int) -> None:
+        self._memory.free(address)
+
+    def query(self, address: int) -> Allocation:
+        return self._memory.query(address)
+
+    def free_memory(self) -> int | None:
+        if not self._device.platform.reports_free_memory:
+            return None
+        usable = api.UsableMemory()
+        self._ze.call("zeDeviceGetProperties", self._device.handle, byref(api.DeviceProperties(usable)))
+        return int(usable.currUsableMemSize)
+
+    def can_reach(self, other: Driver) -> bool:
+        return (
+            isinstance(other, LevelZeroDriver)
+            and other._context is self._context
+            and self._context.reaches(self._device, other._device)
+        )
+
+    def create_stream(self) -> int:
+        commands = CommandList.create(self._device, self._context.handle, self._events)
+        self._context.use_list(commands.handle, lambda: commands)
+        return commands.handle
+
+    def destroy_stream(self, stream: int) -> None:
+        # Whoever has adopted the list loses it too, and its handle may be given to the next one.
+        if (commands := self._lists.pop(stream, None)) is not None:
+            commands.forget()
+        self._ze.release("zeCommandListDestroy", stream)
+
+    def adopt_stream(self, stream: int) -> None:
+        self._context.use_list(
+            stream, lambda: CommandList.borrow(self._device, self._context.handle, self._events, stream)
+        )
+
+    def disown_stream(self, stream: int) -> None:
+        self._context.drop_list(stream)
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        self._lists[stream].copy(dst, src, nbytes)
+
+    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        # Unlike a copy, a fill must lie within memory that the driver knows as one piece.
+        imports = self._device.platform.host_import
+        for start, size in imports.split(address, nbytes) if imports else [(address, nbytes)]:
+            self._lists[stream].fill(start, pattern, size)
+
+    def synchronize(self, stream: int, timeout: float | None) -> bool:
+        return self._lists[stream].synchronize(timeout)
+
+    def synchronize_device(self) -> None:
+        self._context.synchronize()
+
+    def record(self, stream: int) -> int:
+        return self._lists[stream].record()
+
+    def wait_event(self, stream: int, event: int) -> None:
+        self._lists[stream].wait_event(event)
+
+    def synchronize_event(self, event: int, timeout: float | None) -> bool:
+        return self._events.wait(event, timeout)
+
+    def release_event(self, event: int) -> None:
+        self._events.retire(event)
+
+    def close(self) -> None:
+        self._context.leave(self._device)

@@ -1,0 +1,105 @@
+"""The Level Zero loader's calling conventions, and its statuses as our errors."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from ctypes import byref, c_uint32, c_void_p
+from typing import Any
+
+from dnnl_mem.drivers.level_zero import api
+from dnnl_mem.drivers.level_zero.api import Result
+from dnnl_mem.drivers.native import Library
+from dnnl_mem.errors import DeviceLostError, DriverError, Error, OutOfMemoryError, UnsupportedError
+
+INSTALL = "install the Level Zero loader and a GPU driver (libze1 and libze-intel-gpu1 on Debian and Ubuntu)"
+
+OUT_OF_MEMORY = frozenset({Result.ERROR_OUT_OF_HOST_MEMORY, Result.ERROR_OUT_OF_DEVICE_MEMORY})
+_LOST = frozenset({Result.ERROR_DEVICE_LOST, Result.ERROR_DEVICE_REQUIRES_RESET})
+# The loader answers every call with UNINITIALIZED once it has unloaded the driver.
+_GONE = _LOST | {Result.ERROR_UNINITIALIZED}
+# For a function that the driver lacks, new loaders give the first of these and old ones the second.
+_MISSING = frozenset({Result.ERROR_UNSUPPORTED_FEATURE, Result.ERROR_UNINITIALIZED})
+_NAMES = {result.value: f"ZE_RESULT_{result.name}" for result in Result}
+
+_WAIT_SLICE_SECONDS = 0.05
+
+
+def failure(call: str, status: int, subject: str = "") -> Error:
+    """The error for a status other than success. `subject` says what the call was for."""
+    message = f"{call} returned {_NAMES.get(status, 'an unknown status')} ({status:#x})"
+    if subject:
+        message += f" for {subject}"
+    if status in OUT_OF_MEMORY:
+        return OutOfMemoryError(message)
+    if status in _LOST:
+        return DeviceLostError(f"{message}; the device has stopped, so restart the process", call, status)
+    if status == Result.ERROR_UNSUPPORTED_FEATURE:
+        return UnsupportedError(f"{message}; a newer GPU driver may offer it")
+    return DriverError(message, call, status)
+
+
+class Loader(Library):
+    """`libze_loader.so.1`. Its functions are attributes that return a status; the methods check it."""
+
+    def __init__(self) -> None:
+        super().__init__(api.SONAME, api.SIGNATURES, remedy=INSTALL, status=c_uint32)
+
+    def call(self, name: str, *args: object) -> None:
+        if status := getattr(self, name)(*args):
+            raise failure(name, status)
+
+    def attempt(self, name: str, *args: object) -> bool:
+        """Call a function that this loader or driver may be too old to have; return whether it ran."""
+        if not self.has(name):
+            return False
+        status = getattr(self, name)(*args)
+        if status and status not in _MISSING:
+            raise failure(name, status)
+        return not status
+
+    def create(self, name: str, *args: object) -> int:
+        """Call a function whose last argument receives a handle or an address, and return that."""
+        handle = c_void_p()
+        self.call(name, *args, byref(handle))
+        return handle.value or 0
+
+    def release(self, name: str, *args: object) -> None:
+        """Call a function that releases something, which a lost device or unloaded driver has done."""
+        check_release(name, getattr(self, name)(*args))
+
+    def describe(self, name: str, handle: int, properties: api.Tagged) -> Any:
+        """Have a `Get...Properties` function fill in `properties`, and return them."""
+        self.call(name, handle, byref(properties))
+        return properties
+
+    def gather(
+        self, name: str, *args: object, item: Any = c_void_p, last: tuple[object, ...] = ()
+    ) -> list[Any]:
+        """Call a function that takes a count and an array: once for the count, and once for the items."""
+        count = c_uint32()
+        self.call(name, *args, byref(count), None, *last)
+        if not count.value:
+            return []
+        items = (item * count.value)(*(item() for _ in range(count.value)))
+        self.call(name, *args, byref(count), items, *last)
+        return list(items[: count.value])
+
+    def wait(self, name: str, handle: int, timeout: float | None) -> bool:
+        """Call a `HostSynchronize` function, in slices short enough for Ctrl-C to get through."""
+        synchronize: Callable[[int, int], int] = getattr(self, name)
+        remaining = math.inf if timeout is None else timeout
+        deadline = time.monotonic() + remaining
+        while status := synchronize(handle, int(min(remaining, _WAIT_SLICE_SECONDS) * 1e9)):
+            if status != Result.NOT_READY:
+                raise failure(name, status)
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                return False
+        return True
+
+
+def check_release(call: str, status: int) -> None:
+    if status and status not in _GONE:
+        raise failure(call, status)

@@ -1,0 +1,130 @@
+"""Unified shared memory of the three kinds."""
+
+from __future__ import annotations
+
+from ctypes import byref, c_size_t, c_void_p
+
+from dnnl_mem.drivers.base import Allocation, Kind
+from dnnl_mem.drivers.level_zero import api, settings
+from dnnl_mem.drivers.level_zero.api import Result
+from dnnl_mem.drivers.level_zero.budget import Budget
+from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.discovery import Device
+from dnnl_mem.drivers.level_zero.loader import failure
+from dnnl_mem.errors import DriverError, InvalidArgumentError, OutOfMemoryError, UnsupportedError
+
+_CALLS = {Kind.HOST: "zeMemAllocHost", Kind.DEVICE: "zeMemAllocDevice", Kind.SHARED: "zeMemAllocShared"}
+_KINDS = {
+    api.MEMORY_TYPE_HOST: Kind.HOST,
+    api.MEMORY_TYPE_HOST_IMPORTED: Kind.HOST,
+    api.MEMORY_TYPE_DEVICE: Kind.DEVICE,
+    api.MEMORY_TYPE_SHARED: Kind.SHARED,
+}
+
+
+class Memory:
+    """The allocations of one driver. Each is within the budget, aligned as asked, and resident as set."""
+
+    def __init__(self, context: Context, device: Device) -> None:
+        self._ze = context.ze
+        self._context = context
+        self._device = device
+        self._charges: dict[int, tuple[Budget, int]] = {}
+
+    def allocate(self, kind: Kind, nbytes: int, alignment: int, extension: api.Tagged | None = None) -> int:
+        """Allocate, with `extension` chained to the descriptor. An import is not charged to the budget."""
+        info = self._device.info
+        if kind not in info.kinds:
+            raise UnsupportedError(f"{info.name} has no {kind} memory; use one of {', '.join(info.kinds)}")
+        imported = isinstance(extension, api.ImportFd)
+        if not imported:
+            extension = self._relax(kind, nbytes, extension)
+        budget = self._device.platform.host_budget if kind is Kind.HOST else self._device.budget
+        charge = 0 if imported else nbytes
+        budget.charge(charge)
+        try:
+            address = self._allocate(kind, nbytes, alignment, extension)
+        except BaseException:
+            budget.refund(charge)
+            raise
+        self._charges[address] = (budget, charge)
+        try:
+            if alignment and address % alignment:
+                raise DriverError(
+                    f"{_CALLS[kind]} returned {address:#x}, which is not aligned to {alignment} bytes; "
+                    "update the GPU driver",
+                    _CALLS[kind],
+                )
+            self._context.make_resident(kind, self._device, address, nbytes)
+        except BaseException:
+            self.free(address)
+            raise
+        return address
+
+    def free(self, address: int) -> None:
+        # The driver would take an interior pointer, and free the whole allocation. The entry goes first,
+        # because another thread may be given the address as soon as it is free.
+        entry = self._charges.pop(address, None)
+        if entry is None:
+            raise InvalidArgumentError(f"{address:#x} is not an allocation of {self._device.info.name}")
+        self._context.forget_residency(address)
+        try:
+            self._ze.release("zeMemFree", self._context.handle, address)
+        except DriverError:
+            self._charges[address] = entry
+            raise
+        budget, charge = entry
+        budget.refund(charge)
+
+    def query(self, address: int) -> Allocation:
+        context, platform = self._context.handle, self._device.platform
+        properties, owner = api.AllocationProperties(), c_void_p()
+        self._ze.call("zeMemGetAllocProperties", context, address, byref(properties), byref(owner))
+        kind = _KINDS.get(properties.type)
+        if kind is None:
+            # Intel's driver leaves imported host memory out of this query.
+            imports = platform.host_import
+            if imports is not None and (start := imports.base(address)) is not None:
+                return Allocation(Kind.HOST, start, imports.size(start))
+            return Allocation(Kind.UNKNOWN)
+        device = None if kind is Kind.HOST else platform.devices.get(owner.value or 0)
+        name = device.info.name if device else None
+        base, size = c_void_p(), c_size_t()
+        status = self._ze.zeMemGetAddressRange(context, address, byref(base), byref(size))
+        if status in (Result.ERROR_ADDRESS_NOT_FOUND, Result.ERROR_UNKNOWN):
+            return Allocation(kind, device=name)
+        if status:
+            raise failure("zeMemGetAddressRange", status, f"{address:#x}")
+        return Allocation(kind, base.value, size.value, name)
+
+    def _relax(self, kind: Kind, nbytes: int, extension: api.Tagged | None) -> api.Tagged | None:
+        """Add the relaxed-limits descriptor if need be: first, where Intel's host allocator looks for it."""
+        info = self._device.info
+        if info.max_allocation is None or nbytes <= info.max_allocation:
+            return extension
+        if not self._context.relaxed_limits and kind is not Kind.SHARED:
+            raise OutOfMemoryError(
+                f"{nbytes} bytes is above the limit of {info.max_allocation} for one allocation on "
+                f"{info.name}, and {settings.RELAXED_LIMITS} is 0; unset it, or allocate in pieces"
+            )
+        return api.RelaxedLimitsDesc(extension, flags=api.RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE)
+
+    def _allocate(self, kind: Kind, nbytes: int, alignment: int, extension: api.Tagged | None) -> int:
+        if kind is Kind.HOST:
+            descs, device = [api.HostAllocDesc(extension)], []
+        else:
+            descs, device = [api.DeviceAllocDesc(extension)], [self._device.handle]
+        if kind is Kind.SHARED:
+            descs.append(api.HostAllocDesc())
+        name, address = _CALLS[kind], c_void_p()
+        allocate = getattr(self._ze, name)
+        status = allocate(
+            self._context.handle, *map(byref, descs), nbytes, alignment, *device, byref(address)
+        )
+        if status == Result.SUCCESS and address.value:
+            return address.value
+        info = self._device.info
+        error = failure(name, status or Result.ERROR_UNKNOWN, f"{nbytes} bytes on {info.name}")
+        if status == Result.ERROR_UNSUPPORTED_SIZE:
+            raise OutOfMemoryError(f"{error}, whose limit for one allocation is {info.max_allocation}")
+        raise error

@@ -1,0 +1,56 @@
+"""Unified Runtime's variables for residency and allocation limits, read when a context is opened."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Mapping
+
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.errors import InvalidArgumentError
+
+PREFIXES = ("UR_L0_", "SYCL_PI_LEVEL_ZERO_")
+RELAXED_LIMITS = "UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS"
+
+_DEFAULT_RESIDENCY = 0x002
+# As C's strtol in base 0: hexadecimal, octal or decimal, and whatever follows is ignored.
+_C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]0*([0-9a-fA-F]+)|(0[0-7]*)|([1-9][0-9]{0,10}))", re.ASCII)
+
+
+class Residency(enum.IntEnum):
+    """The devices on which an allocation is made resident. For host memory, both mean all of them."""
+
+    NONE = 0
+    OWN = 1
+    PEERS = 2
+
+
+def residency(environ: Mapping[str, str]) -> dict[Kind, Residency]:
+    """Read `USM_RESIDENT`, whose hexadecimal digits are for host, shared and device memory.
+
+    Other libraries in the process read the same variable, so every spelling means what it means to them.
+    """
+    names = (f"{prefix}USM_RESIDENT" for prefix in PREFIXES)
+    value = _c_int(next((environ[name] for name in names if name in environ), ""))
+    if value is None:
+        value = _DEFAULT_RESIDENCY
+    digits = {Kind.HOST: value >> 8 & 0xF, Kind.SHARED: value >> 4 & 0xF, Kind.DEVICE: value & 0xF}
+    return {kind: Residency(digit if digit <= Residency.PEERS else 0) for kind, digit in digits.items()}
+
+
+def relaxed_limits(environ: Mapping[str, str]) -> bool:
+    """Whether host and device allocations may exceed the device's maximum: yes, unless turned off."""
+    text = environ.get(RELAXED_LIMITS, "").strip()
+    if text and not re.fullmatch(r"[+-]?[0-9]+", text):
+        raise InvalidArgumentError(f"{RELAXED_LIMITS} is {text!r}; set it to 0 or 1, or unset it")
+    return not re.fullmatch(r"[+-]?0+", text)
+
+
+def _c_int(text: str) -> int | None:
+    match = _C_INTEGER.match(text)
+    if match is None:
+        return None
+    sign, hexadecimal, octal, decimal = match.groups()
+    digits, base = (hexadecimal, 16) if hexadecimal else (octal, 8) if octal else (decimal, 10)
+    value = int(sign + digits, base)
+    return value if -(2**31) <= value < 2**31 else None

@@ -1,0 +1,68 @@
+"""Reserved addresses and physical pages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import byref
+
+from dnnl_mem.drivers.base import Kind, VirtualMemory
+from dnnl_mem.drivers.level_zero import api
+from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.discovery import Device
+from dnnl_mem.errors import DriverError
+
+
+class Pages(VirtualMemory):
+    """Each page is unmapped by a call of its own, since nothing promises that one may span several maps."""
+
+    def __init__(self, context: Context, device: Device, page_size: int) -> None:
+        self.page_size = page_size
+        self._ze = context.ze
+        self._context = context
+        self._device = device
+        self._sizes: dict[int, int] = {}
+
+    def reserve(self, nbytes: int) -> int:
+        return self._ze.create("zeVirtualMemReserve", self._context.handle, None, nbytes)
+
+    def release(self, address: int, nbytes: int) -> None:
+        self._ze.release("zeVirtualMemFree", self._context.handle, address, nbytes)
+
+    def create_page(self, nbytes: int) -> int:
+        desc = api.PhysicalMemDesc(size=nbytes)
+        self._device.budget.charge(nbytes)
+        try:
+            page = self._ze.create(
+                "zePhysicalMemCreate", self._context.handle, self._device.handle, byref(desc)
+            )
+        except BaseException:
+            self._device.budget.refund(nbytes)
+            raise
+        self._sizes[page] = nbytes
+        return page
+
+    def destroy_page(self, page: int) -> None:
+        nbytes = self._sizes.pop(page)
+        try:
+            self._ze.release("zePhysicalMemDestroy", self._context.handle, page)
+        except DriverError:
+            self._sizes[page] = nbytes
+            raise
+        self._device.budget.refund(nbytes)
+
+    def map(self, address: int, pages: Sequence[int], nbytes: int) -> None:
+        access, mapped = api.MEMORY_ACCESS_ATTRIBUTE_READWRITE, 0
+        try:
+            for page in pages:
+                start = address + mapped * nbytes
+                self._ze.call("zeVirtualMemMap", self._context.handle, start, nbytes, page, 0, access)
+                mapped += 1
+                self._context.make_resident(Kind.DEVICE, self._device, start, nbytes)
+        except BaseException:
+            self.unmap(address, mapped, nbytes)
+            raise
+
+    def unmap(self, address: int, count: int, nbytes: int) -> None:
+        for start in range(address, address + count * nbytes, nbytes):
+            self._context.forget_residency(start)
+            self._ze.release("zeVirtualMemUnmap", self._context.handle, start, nbytes)
