@@ -1,0 +1,265 @@
+"""The driver for one Ascend device.
+
+- An asynchronous copy needs both addresses on 64 bytes, a host side that is pinned, and a device side.
+  Some releases accept anything else and fail later, so every other copy waits and is then done at once.
+- `aclrtMemcpy` and the frees wait for no stream.
+- A native wait cannot be interrupted, and logs an error whenever it times out. So we make one short one,
+  which is all that most waits need, and poll an event from then on.
+- An event is recorded once. That is the only use that every kind of Ascend event allows.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import time
+import weakref
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from dnnl_mem.drivers.ascend import bindings, devices
+from dnnl_mem.drivers.ascend.bindings import Status
+from dnnl_mem.drivers.ascend.ipc import AscendIpc
+from dnnl_mem.drivers.ascend.memory import ALIGNMENT, Memory
+from dnnl_mem.drivers.ascend.options import MemoryType, Options, parse
+from dnnl_mem.drivers.ascend.registration import AscendHostRegistration
+from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Traits
+from dnnl_mem.drivers.native import poll
+from dnnl_mem.errors import (
+    DeviceLostError,
+    DriverError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+
+_DLPACK_EXTENSION_DEVICE = 12
+_NATIVE_WAIT_SECONDS = 0.1
+_COPY_KINDS = {
+    Direction.HOST_TO_DEVICE: bindings.MEMCPY_HOST_TO_DEVICE,
+    Direction.DEVICE_TO_HOST: bindings.MEMCPY_DEVICE_TO_HOST,
+    Direction.DEVICE_TO_DEVICE: bindings.MEMCPY_DEVICE_TO_DEVICE,
+}
+_UNWAITABLE = bindings.STREAM_PERSISTENT | bindings.STREAM_CPU_SCHEDULE | bindings.STREAM_DEVICE_USE_ONLY
+_FOREIGN_STREAM = {Status.RT_STREAM_CONTEXT, Status.RT_INVALID_HANDLE, Status.RT_PARAM_INVALID}
+
+
+def _passes(trial: Callable[[], bool]) -> bool:
+    try:
+        return trial()
+    except OutOfMemoryError:
+        # A full device says nothing against the feature.
+        return True
+    except DeviceLostError:
+        raise
+    except (UnsupportedError, DriverError):
+        return False
+
+
+class AscendDriver(Driver):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._memory = memory = Memory(context)
+        self._peers: weakref.WeakKeyDictionary[Driver, bool] = weakref.WeakKeyDictionary()
+        self._has_ex_events = True
+
+        listed = devices.describe(context.acl, context.index)
+        registration, ipc = AscendHostRegistration(context), AscendIpc(context, memory)
+        trials = {"host_registration": registration.works, "ipc": ipc.works}
+        abilities = frozenset(name for name in sorted(listed.abilities) if _passes(trials[name]))
+        kinds = tuple(kind for kind in listed.kinds if kind is not Kind.SHARED or _passes(memory.has_managed))
+        figures = memory.figures()
+        total_memory = listed.total_memory or (figures and figures[1])
+        self.info = attrs.evolve(listed, abilities=abilities, kinds=kinds, total_memory=total_memory)
+        self.host_registration = registration if "host_registration" in abilities else None
+        self.ipc = ipc if "ipc" in abilities else None
+        self.native = NativeHandles(context.handle, context.index, 0)
+        # Fills are bytewise: aclrtMemsetD32 reports success on chips where it does nothing.
+        self.traits = Traits(
+            identity=context.device_name,
+            tail_padding=32,
+            dlpack_device=(_DLPACK_EXTENSION_DEVICE, context.index),
+        )
+
+    def parse_options(self, options: Mapping[str, object]) -> Options:
+        return parse(options)
+
+    def resolve_kind(self, kind: Kind, options: object) -> Kind:
+        if isinstance(options, Options) and options.memory_type is MemoryType.HOST:
+            return Kind.HOST
+        if kind not in self.info.kinds:
+            raise UnsupportedError(
+                f"{self.info.name} ({self.info.product}) has no managed memory, which needs CANN 9.0 and an "
+                f"Atlas A2, so it cannot allocate the {kind} kind; use 'device' or 'host'"
+            )
+        return kind
+
+    def allocate(
+        self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False
+    ) -> int:
+        return self._memory.allocate(kind, nbytes, options if isinstance(options, Options) else Options())
+
+    def free(self, kind: Kind, address: int) -> None:
+        self._memory.free(address)
+
+    def query(self, address: int) -> Allocation:
+        return self._memory.query(address)
+
+    def free_memory(self) -> int | None:
+        figures = self._memory.figures()
+        return figures[0] if figures else None
+
+    def can_reach(self, other: Driver) -> bool:
+        if not isinstance(other, AscendDriver):
+            return False
+        if other.traits.identity == self.traits.identity:
+            return True
+        if other not in self._peers:
+            # Access is one-way, and a copy may go in either direction.
+            self._peers[other] = other._peers[self] = self._enable_peer(other) and other._enable_peer(self)
+        return self._peers[other]
+
+    def _enable_peer(self, other: AscendDriver) -> bool:
+        # The inference chips reach only memory of the P2P types, and a copy may name any.
+        if self.info.product.startswith("Ascend310"):
+            return False
+        context, peer, possible = self._context, other._context.index, ctypes.c_int32()
+        return (
+            context.attempt("aclrtDeviceCanAccessPeer", possible, context.index, peer)
+            and possible.value == 1
+            and context.attempt("aclrtDeviceEnablePeerAccess", peer, 0)
+        )
+
+    def create_stream(self) -> int:
+        return self._context.create("aclrtCreateStream")
+
+    def destroy_stream(self, stream: int) -> None:
+        self._context.release("aclrtDestroyStream", stream)
+
+    def adopt_stream(self, stream: int) -> None:
+        flags = ctypes.c_uint32()
+        if (
+            stream
+            and self._context.attempt("aclrtStreamGetFlags", stream, flags)
+            and flags.value & _UNWAITABLE
+        ):
+            raise InvalidArgumentError(
+                f"stream {stream:#x} has flags {flags.value:#x}, so the host cannot wait for it; "
+                "pass an ordinary stream"
+            )
+        try:
+            # No call gives a stream's context, but a record is refused in any other.
+            self.release_event(self.record(stream))
+        except DriverError as error:
+            if error.code not in _FOREIGN_STREAM:
+                raise
+            raise InvalidArgumentError(
+                f"{stream:#x} is not a stream of the context of {self.info.name} ({error}); "
+                "use Engine.from_native with the stream's own context"
+            ) from None
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        if direction is Direction.HOST_TO_HOST:
+            self.synchronize(stream, None)
+            ctypes.memmove(dst, src, nbytes)
+            return
+        host = src if direction is Direction.HOST_TO_DEVICE else dst
+        kind = _COPY_KINDS[direction]
+        if not (dst | src) % ALIGNMENT and (
+            direction is Direction.DEVICE_TO_DEVICE or self._memory.is_pinned(host, nbytes)
+        ):
+            self._context.call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
+        else:
+            self.synchronize(stream, None)
+            self._context.call("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
+
+    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        (value,) = pattern
+        if self._memory.query(address).kind is Kind.HOST:
+            # The runtime's fill is undefined on host memory that it did not allocate itself.
+            self.synchronize(stream, None)
+            ctypes.memset(address, value, nbytes)
+        else:
+            self._context.call("aclrtMemsetAsync", address, nbytes, value, nbytes, stream)
+
+    def synchronize(self, stream: int, timeout: float | None) -> bool:
+        call = "aclrtSynchronizeStreamWithTimeout"
+        if timeout == 0:
+            state = ctypes.c_int32()
+            self._context.call("aclrtStreamQuery", stream, state)
+            ended = state.value == bindings.STREAM_STATUS_COMPLETE
+        else:
+            start = time.monotonic()
+            if self._wait_briefly(call, stream, timeout):
+                return True
+            # The stream itself may never be idle, if other threads keep it fed.
+            event = self.record(stream)
+            try:
+                ended = poll(lambda: self._is_complete(event), _remaining(timeout, start))
+            finally:
+                self.release_event(event)
+        if not ended:
+            return False
+        # Only a wait on the stream reports work that failed.
+        if self._context.acl.has(call):
+            self._wait_briefly(call, stream, 0.001)
+        else:
+            self._context.call("aclrtSynchronizeStream", stream)
+        return True
+
+    def _wait_briefly(self, call: str, handle: int, timeout: float | None) -> bool:
+        if not self._context.acl.has(call):
+            return False
+        seconds = _NATIVE_WAIT_SECONDS if timeout is None else min(timeout, _NATIVE_WAIT_SECONDS)
+        # To the runtime, 0 ms means for ever.
+        status = self._context.status(call, handle, max(1, math.ceil(seconds * 1000)))
+        if status and status not in (Status.RT_STREAM_SYNC_TIMEOUT, Status.RT_EVENT_SYNC_TIMEOUT):
+            raise self._context.error(call, status)
+        return not status
+
+    def synchronize_device(self) -> None:
+        self._context.call("aclrtSynchronizeDevice")
+
+    def record(self, stream: int) -> int:
+        event = self._create_event()
+        try:
+            self._context.call("aclrtRecordEvent", event, stream)
+        except BaseException:
+            self._context.attempt("aclrtDestroyEvent", event)
+            raise
+        return event
+
+    def _create_event(self) -> int:
+        if self._has_ex_events:
+            try:
+                # These hold one of the few hardware events only while they are pending.
+                return self._context.create("aclrtCreateEventExWithFlag", bindings.EVENT_SYNC)
+            except UnsupportedError:
+                self._has_ex_events = False
+        return self._context.create("aclrtCreateEvent")
+
+    def wait_event(self, stream: int, event: int) -> None:
+        self._context.call("aclrtStreamWaitEvent", stream, event)
+
+    def synchronize_event(self, event: int, timeout: float | None) -> bool:
+        start = time.monotonic()
+        if timeout != 0 and self._wait_briefly("aclrtSynchronizeEventWithTimeout", event, timeout):
+            return True
+        return poll(lambda: self._is_complete(event), _remaining(timeout, start))
+
+    def _is_complete(self, event: int) -> bool:
+        state = ctypes.c_int32()
+        self._context.call("aclrtQueryEventStatus", event, state)
+        return state.value == bindings.EVENT_RECORDED_STATUS_COMPLETE
+
+    def release_event(self, event: int) -> None:
+        self._context.release("aclrtDestroyEvent", event)
+
+    def close(self) -> None:
+        self._context.close()
+
+
+def _remaining(timeout: float | None, start: float) -> float | None:
+    return None if timeout is None else timeout - (time.monotonic() - start)

@@ -1,0 +1,75 @@
+"""Finding the Ascend runtime, and our declarations against a CANN toolkit's headers where there is one."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dnnl_mem.drivers.ascend import bindings
+from tests.drivers import headers
+from tests.drivers.ascend_support import recent
+from tests.fakes import ascend
+from tests.support import run_python
+
+LIST = """
+    from dnnl_mem.drivers import ascend
+    from dnnl_mem.errors import DeviceNotFoundError
+    try:
+        print(ascend.list_devices()[0].product)
+    except DeviceNotFoundError as error:
+        print(error)
+"""
+
+
+def listing(search_path, home, code=LIST):
+    env = {"LD_LIBRARY_PATH": search_path and str(search_path), "ASCEND_HOME_PATH": home and str(home)}
+    result = run_python(code, env=env)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip()
+
+
+@recent
+@pytest.mark.parametrize("name", ["libacl_rt.so", "libascendcl.so"])
+def test_a_stub_on_the_search_path_gives_way_to_the_toolkit(tmp_path, name):
+    stubs = ascend.build("-DSTUB=1").parent
+    assert "libacl_rt.so is a link-time stub" in listing(stubs, None)
+    (tmp_path / "lib64").mkdir()
+    shutil.copy(ascend.build(), tmp_path / "lib64" / name)
+    assert listing(stubs, tmp_path) == listing(tmp_path / "lib64", None) == "Ascend910B1"
+
+
+@recent
+def test_a_missing_runtime_says_where_it_looked_and_what_to_do(tmp_path):
+    message = listing(None, tmp_path)
+    assert str(tmp_path / "lib64" / "libascendcl.so") in message
+    assert message.count("set_env.sh") == 1
+
+
+@recent
+@pytest.mark.parametrize(
+    ("prelude", "expected"),
+    [
+        ("acl.aclInit(None)", "Ascend910B1"),
+        ("fail_next('aclInit', 507899)", "did not start (aclInit returned 507899"),
+        ("fail_next('aclrtGetDeviceCount', 207004)", "finds no device"),
+    ],
+)
+def test_start_up_outcomes(prelude, expected):
+    code = f"\n    import tests.fakes.ascend; tests.fakes.ascend.loaded().{prelude}{LIST}"
+    assert expected in listing(ascend.build().parent, None, code)
+
+
+def test_declarations_match_the_toolkits_headers():
+    include = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/cann"), "include")
+    if not (include / "acl" / "acl_rt.h").exists():
+        pytest.skip("needs an Ascend machine with CANN 9.1 or later; its headers cannot be redistributed")
+    numbers = {f"ACL_{name}": value for name, value in vars(bindings).items() if isinstance(value, int)}
+    statuses = {f"ACL_ERROR_{status.name}": status for status in bindings.Status}
+    names = ("MallocAttrValue", "MallocAttribute", "MallocConfig", "MemLocation", "PtrAttributes")
+    assert not headers.mismatches(
+        ["acl/acl_rt.h", "acl/error_codes/rt_error_codes.h"],
+        [include],
+        types={f"aclrt{name}": getattr(bindings, name) for name in names},
+        constants=numbers | statuses,
+    )

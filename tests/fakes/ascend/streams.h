@@ -1,0 +1,257 @@
+/* Streams and events. Queued work runs only when a wait or a query asks for it, and never while held. */
+
+enum { MAX_STREAMS = 1984, MAX_EVENTS = OLD ? 1023 : 65536, UNWAITABLE = 0x4 | 0x10 | 0x20 };
+
+/* A point in a stream's work: reached once that many tasks have run. */
+typedef struct {
+    struct Stream *stream;
+    long count;
+} Mark;
+
+typedef struct Task {
+    enum { COPY, FILL, WAIT, RECORD } action;
+    char *dst, *src;
+    size_t size;
+    int value;
+    Mark mark;
+    struct Task *next;
+} Task;
+
+/* Never freed, so that a mark outlives its stream. */
+typedef struct Stream {
+    Context *context;
+    uint32_t flags;
+    int held, failure, fail_next;
+    long queued, finished;
+    Task *first, *last;
+    struct Stream *next;
+} Stream;
+
+typedef struct {
+    int is_ex, waitable;
+    Mark mark;
+} Event;
+
+static Stream *streams;
+static void *events;
+
+static int compare_pointers(const void *a, const void *b) { return (a > b) - (a < b); }
+
+static Stream *add_stream(Context *context, uint32_t flags) {
+    Stream *stream = calloc(1, sizeof *stream);
+    *stream = (Stream){.context = context, .flags = flags, .next = streams};
+    return streams = stream;
+}
+
+/* The null stream is the current context's oldest. */
+static Stream *find_stream(void *handle) {
+    Stream *found = NULL;
+    for (Stream *stream = streams; stream; stream = stream->next)
+        if (handle ? stream == handle : stream->context == current) found = stream;
+    return found;
+}
+
+/* Drivers try a stream out to learn whose it is, so these two refusals are not violations. */
+#define OWN_STREAM(handle) \
+    Stream *stream = find_stream(handle); \
+    if (!stream) return INVALID_HANDLE; \
+    if (stream->context != current) return STREAM_CONTEXT
+#define LIVE_EVENT(event) REQUIRE(tfind(event, &events, compare_pointers), INVALID_HANDLE, "not an event")
+
+static Mark tail_of(Stream *stream) { return (Mark){stream, stream->queued}; }
+
+static void submit(Stream *stream, Task value) {
+    Task *task = malloc(sizeof *task);
+    *task = value;
+    *(stream->first ? &stream->last->next : &stream->first) = task;
+    stream->last = task;
+    stream->queued++;
+}
+
+static void execute(Stream *stream, Task *task) {
+    if (task->action != COPY && task->action != FILL) return;
+    if (stream->fail_next) {
+        stream->failure = stream->fail_next;
+        stream->fail_next = 0;
+    } else if (!containing(task->dst, task->size) || (task->src && !containing(task->src, task->size))) {
+        stream->failure = violation(DMA_FAILED, "queued work ran on freed memory");
+    } else if (task->action == COPY) {
+        memcpy(bytes_at(task->dst), bytes_at(task->src), task->size);
+    } else {
+        memset(bytes_at(task->dst), task->value, task->size);
+    }
+}
+
+/* Run what the mark needs and no more. */
+static int reach(Mark mark) {
+    Stream *stream = mark.stream;
+    while (stream && stream->finished < mark.count) {
+        Task *task = stream->first;
+        if (stream->held || (task->action == WAIT && !reach(task->mark))) return 0;
+        execute(stream, task);
+        stream->first = task->next;
+        stream->finished++;
+        free(task);
+    }
+    return 1;
+}
+
+/* As in the runtime, only a positive timeout ever ends a wait. */
+static int await(Mark mark, int milliseconds) {
+    for (int waited = 0; !reach(mark); waited++) {
+        if (milliseconds > 0 && waited >= milliseconds) return 0;
+        pthread_mutex_unlock(&lock);
+        usleep(1000);
+        pthread_mutex_lock(&lock);
+    }
+    return 1;
+}
+
+static int synchronize(Stream *stream, int milliseconds) {
+    if (!await(tail_of(stream), milliseconds)) return STREAM_TIMEOUT;
+    int failure = stream->failure;
+    stream->failure = 0;
+    return failure;
+}
+
+static int has_pending_work(const Block *block) {
+    for (Stream *stream = streams; stream; stream = stream->next)
+        for (Task *task = stream->first; task; task = task->next)
+            if ((size_t)(task->dst - block->address) < block->size ||
+                (size_t)(task->src - block->address) < block->size)
+                return 1;
+    return 0;
+}
+
+static void remove_stream(Stream *stream) {
+    await(tail_of(stream), -1);
+    Stream **link = &streams;
+    while (*link != stream) link = &(*link)->next;
+    *link = stream->next;
+}
+
+static int create_stream(void **out, uint32_t flags) {
+    if (live_streams == MAX_STREAMS) return NO_STREAMS;
+    live_streams++;
+    *out = add_stream(current, flags);
+    return 0;
+}
+
+int aclrtCreateStream(void **out) {
+    ENTER(CONTEXT);
+    return create_stream(out, 0);
+}
+
+int aclrtCreateStreamWithConfig(void **out, uint32_t priority, uint32_t flags) {
+    ENTER(CONTEXT);
+    return create_stream(out, flags);
+}
+
+int aclrtDestroyStream(void *handle) {
+    ENTER(CONTEXT);
+    Stream *stream = find_stream(handle);
+    REQUIRE(handle && stream, INVALID_HANDLE, "destroying what is not a stream");
+    REQUIRE(stream->context == current, STREAM_CONTEXT, "destroying a stream in another context");
+    for (Task *task = stream->first; task; task = task->next)
+        REQUIRE(!task->dst, PARAM_INVALID, "destroying a stream without waiting for its work");
+    remove_stream(stream);
+    live_streams--;
+    return 0;
+}
+
+int aclrtSynchronizeStreamWithTimeout(void *handle, int32_t milliseconds) {
+    ENTER(CONTEXT);
+    Stream *stream = find_stream(handle);
+    REQUIRE(stream, INVALID_HANDLE, "waiting for what is not a stream");
+    REQUIRE(milliseconds >= -1, PARAM_INVALID, "a negative timeout");
+    return stream->flags & UNWAITABLE ? 0 : synchronize(stream, milliseconds);
+}
+
+int aclrtSynchronizeStream(void *handle) { return aclrtSynchronizeStreamWithTimeout(handle, -1); }
+
+int aclrtSynchronizeDevice(void) {
+    ENTER(CONTEXT);
+    for (Stream *stream = streams; stream; stream = stream->next)
+        if (stream->context == current) TRY(synchronize(stream, -1));
+    return 0;
+}
+
+int aclrtStreamQuery(void *handle, int *state) {
+    ENTER(CONTEXT);
+    Stream *stream = find_stream(handle);
+    REQUIRE(stream, INVALID_HANDLE, "querying what is not a stream");
+    *state = reach(tail_of(stream)) ? 0 : 1;
+    return 0;
+}
+
+static int create_event(Event **out, Event value) {
+    if (live_events == MAX_EVENTS) return NO_EVENTS;
+    *out = malloc(sizeof **out);
+    **out = value;
+    tsearch(*out, &events, compare_pointers);
+    live_events++;
+    return 0;
+}
+
+int aclrtCreateEvent(Event **out) {
+    ENTER(CONTEXT);
+    return create_event(out, (Event){.waitable = 1});
+}
+
+int aclrtRecordEvent(Event *event, void *handle) {
+    ENTER(CONTEXT);
+    LIVE_EVENT(event);
+    OWN_STREAM(handle);
+    REQUIRE(event->is_ex || !event->mark.stream, PARAM_INVALID, "recording a plain event again");
+    submit(stream, (Task){RECORD});
+    event->mark = tail_of(stream);
+    return 0;
+}
+
+int aclrtStreamWaitEvent(void *handle, Event *event) {
+    ENTER(CONTEXT);
+    LIVE_EVENT(event);
+    OWN_STREAM(handle);
+    REQUIRE(event->waitable, PARAM_INVALID, "a stream waits for an event without the SYNC flag");
+    submit(stream, (Task){WAIT, .mark = event->mark});
+    return 0;
+}
+
+int aclrtQueryEventStatus(Event *event, int *state) {
+    ENTER(CONTEXT);
+    LIVE_EVENT(event);
+    *state = event->mark.stream ? reach(event->mark) : event->is_ex;
+    return 0;
+}
+
+int aclrtDestroyEvent(Event *event) {
+    ENTER(CONTEXT);
+    LIVE_EVENT(event);
+    tdelete(event, &events, compare_pointers);
+    free(event);
+    live_events--;
+    return 0;
+}
+
+#if !OLD
+int aclrtCreateEventExWithFlag(Event **out, uint32_t flags) {
+    ENTER(CONTEXT);
+    if (ODD) return NOT_SUPPORTED;
+    REQUIRE(flags && !(flags & ~0xBu), PARAM_INVALID, "unknown event flags");
+    return create_event(out, (Event){.is_ex = 1, .waitable = flags & 1});
+}
+
+int aclrtSynchronizeEventWithTimeout(Event *event, int32_t milliseconds) {
+    ENTER(CONTEXT);
+    LIVE_EVENT(event);
+    return await(event->mark, milliseconds) ? 0 : EVENT_TIMEOUT;
+}
+
+int aclrtStreamGetFlags(void *handle, uint32_t *flags) {
+    ENTER(CONTEXT);
+    Stream *stream = find_stream(handle);
+    if (!stream) return INVALID_HANDLE;
+    *flags = stream->flags;
+    return 0;
+}
+#endif
