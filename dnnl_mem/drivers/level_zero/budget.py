@@ -37,6 +37,9 @@ class Budget:
     def refund(self, nbytes: int) -> None:
         self._add(-nbytes)
 
+    def remaining(self) -> int | None:
+        return None if self._capacity is None else max(self._capacity - self._used, 0)
+
     def _add(self, nbytes: int) -> None:
         with self._lock:
             self._used += nbytes

@@ -83,15 +83,13 @@ class Context:
             self.lists[handle] = commands
 
     def drop_list(self, handle: int) -> None:
+        """Undo one `use_list`. A list of ours that someone has adopted lasts until they drop it too."""
         with _lock:
-            commands = self.lists.get(handle)
-            if commands is None:
-                return
+            commands = self.lists[handle]
             commands.users.pop()
-            if commands.users:
+            if commands.users or self.lists.pop(handle, None) is None:
                 return
-            del self.lists[handle]
-        commands.forget()
+        commands.close()
 
     def synchronize(self) -> None:
         """Wait for the members' devices or, where the loader cannot, for every list that we know."""

@@ -61,7 +61,10 @@ class LevelZeroDriver(Driver):
             return None
         usable = api.UsableMemory()
         self._ze.call("zeDeviceGetProperties", self._device.handle, byref(api.DeviceProperties(usable)))
-        return int(usable.currUsableMemSize)
+        # The driver's figure may leave out memory that is allocated but not yet in use.
+        reported: int = usable.currUsableMemSize
+        remaining = self._device.budget.remaining()
+        return reported if remaining is None else min(reported, remaining)
 
     def can_reach(self, other: Driver) -> bool:
         return (
@@ -76,10 +79,7 @@ class LevelZeroDriver(Driver):
         return commands.handle
 
     def destroy_stream(self, stream: int) -> None:
-        # Whoever has adopted the list loses it too, and its handle may be given to the next one.
-        if (commands := self._lists.pop(stream, None)) is not None:
-            commands.forget()
-        self._ze.release("zeCommandListDestroy", stream)
+        self._context.drop_list(stream)
 
     def adopt_stream(self, stream: int) -> None:
         self._context.use_list(

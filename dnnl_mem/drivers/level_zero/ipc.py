@@ -86,14 +86,6 @@ class DmaBufIpc(Ipc):
                 lent.close_if_open()
                 raise
             self._lent[address] = lent
-        try:
-            # The driver ignores the size that it is given, and maps whatever the descriptor holds.
-            actual = self._memory.query(address).nbytes
-            if actual is not None and actual < nbytes:
-                raise InvalidArgumentError(f"the shared memory has {actual} bytes, not the {nbytes} claimed")
-        except BaseException:
-            self.free(address)
-            raise
         return address
 
     def close(self, address: int) -> None:

@@ -39,12 +39,13 @@ def fill_widths(device: Device) -> tuple[int, ...]:
 class CommandList:
     """One immediate list. `users` has an entry for its creation and for each adoption."""
 
-    def __init__(self, ze: Loader, events: Events, handle: int, in_order: bool) -> None:
+    def __init__(self, ze: Loader, events: Events, handle: int, *, in_order: bool, owned: bool) -> None:
         self.handle = handle
         self.users: list[None] = []
         self._ze = ze
         self._events = events
         self._in_order = in_order
+        self._owned = owned
         self._lock = threading.RLock()
         self._usable = True
         self._unfinished: deque[int] = deque()
@@ -58,7 +59,7 @@ class CommandList:
                 ordinal=device.ordinal, flags=flags, mode=api.COMMAND_QUEUE_MODE_ASYNCHRONOUS
             )
             handle = ze.create("zeCommandListCreateImmediate", context, device.handle, byref(desc))
-            return cls(ze, events, handle, in_order=bool(flags))
+            return cls(ze, events, handle, in_order=bool(flags), owned=True)
 
         if device.platform.in_order_lists:
             try:
@@ -94,7 +95,7 @@ class CommandList:
                 )
         ze.attempt("zeCommandListImmediateGetFlags", handle, byref(flags))
         in_order = device.platform.in_order_lists and bool(flags.value & api.COMMAND_QUEUE_FLAG_IN_ORDER)
-        return cls(ze, events, handle, in_order)
+        return cls(ze, events, handle, in_order=in_order, owned=False)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
         self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
@@ -130,12 +131,14 @@ class CommandList:
             timeout = max(timeout - (time.monotonic() - start), _SIGNAL_SECONDS)
         return self._finish(self.record(), timeout)
 
-    def forget(self) -> None:
-        """Stop using the native list, without touching it."""
+    def close(self) -> None:
+        """Destroy a list that we created. A borrowed one may be gone already, and is not touched."""
         with self._lock:
             self._usable = False
         while self._unfinished:
             self._events.retire(self._unfinished.pop())
+        if self._owned:
+            self._ze.release("zeCommandListDestroy", self.handle)
 
     def _finish(self, event: int, timeout: float | None) -> bool:
         done = False
@@ -166,6 +169,5 @@ class CommandList:
         # The three steps run as one bytecode. Under `with`, a finalizer could start while the lock is held
         # and take another list's, and two threads doing that would deadlock.
         steps: tuple[Callable[[], Any], ...] = (self._lock.acquire, append, self._lock.release)
-        status: int
         _, status, _ = map(call, steps)
-        return status
+        return int(status)

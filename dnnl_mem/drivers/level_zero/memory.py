@@ -55,6 +55,9 @@ class Memory:
                     "update the GPU driver",
                     _CALLS[kind],
                 )
+            # An import ignores the size that it is given, and maps whatever the descriptor holds.
+            if imported and (actual := self.query(address).nbytes or nbytes) < nbytes:
+                raise InvalidArgumentError(f"the shared memory has {actual} bytes, not the {nbytes} claimed")
             self._context.make_resident(kind, self._device, address, nbytes)
         except BaseException:
             self.free(address)
@@ -77,6 +80,8 @@ class Memory:
         budget.refund(charge)
 
     def query(self, address: int) -> Allocation:
+        if not address:
+            return Allocation(Kind.UNKNOWN)
         context, platform = self._context.handle, self._device.platform
         properties, owner = api.AllocationProperties(), c_void_p()
         self._ze.call("zeMemGetAllocProperties", context, address, byref(properties), byref(owner))

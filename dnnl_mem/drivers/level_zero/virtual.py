@@ -23,7 +23,13 @@ class Pages(VirtualMemory):
         self._sizes: dict[int, int] = {}
 
     def reserve(self, nbytes: int) -> int:
-        return self._ze.create("zeVirtualMemReserve", self._context.handle, None, nbytes)
+        try:
+            return self._ze.create("zeVirtualMemReserve", self._context.handle, None, nbytes)
+        except DriverError as error:
+            if error.code != api.Result.ERROR_INVALID_NULL_POINTER:
+                raise
+        # Old validation layers insist on a start address. The driver picks another if it cannot have it.
+        return self._ze.create("zeVirtualMemReserve", self._context.handle, self.page_size, nbytes)
 
     def release(self, address: int, nbytes: int) -> None:
         self._ze.release("zeVirtualMemFree", self._context.handle, address, nbytes)

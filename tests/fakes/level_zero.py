@@ -1,0 +1,71 @@
+"""The controls of the fake Level Zero library, for tests that run in a `fake_level_zero` rig."""
+
+import contextlib
+import ctypes
+from ctypes import c_bool, c_char_p, c_int, c_long, c_uint32, c_void_p
+
+from dnnl_mem.drivers.level_zero.api import SONAME, Result
+from dnnl_mem.drivers.native import Library
+
+# In the order of the library's `Type`, which starts at 1.
+OBJECTS = ("context", "list", "event_pool", "event", "page", "allocation", "reservation", "mapping", "import")
+CONTROLS = {
+    "fake_live": (c_int,),
+    "fake_violations": (),
+    "fake_calls": (c_char_p,),
+    "fake_fail": (c_char_p, c_long, c_uint32),
+    "fake_fail_everything": (c_uint32,),
+    "fake_hold": (c_void_p, c_bool),
+    "fake_make_regular": (c_void_p,),
+    "fake_is_resident": (c_void_p, c_void_p),
+    "fake_misalign_next": (),
+}
+
+
+class FakeLevelZero:
+    def __init__(self):
+        self.library = Library(
+            SONAME,
+            CONTROLS,
+            remedy="run in a rig",
+            status=ctypes.c_long,
+            results={"fake_is_resident": c_bool},
+        )
+
+    def live(self):
+        """The number of live objects of each type that has any."""
+        counts = {name: self.library.fake_live(number) for number, name in enumerate(OBJECTS, 1)}
+        return {name: count for name, count in counts.items() if count}
+
+    def violations(self):
+        return self.library.fake_violations()
+
+    def calls(self, function):
+        return self.library.fake_calls(function.encode())
+
+    def fail(self, function, status=Result.ERROR_UNKNOWN, *, nth=1):
+        """Make the nth call from now return `status` and do nothing."""
+        self.library.fake_fail(function.encode(), nth, status)
+
+    def fail_everything(self, status):
+        """As a lost device or an unloaded driver does. Nothing is released afterwards, so use a child."""
+        self.library.fake_fail_everything(status)
+
+    @contextlib.contextmanager
+    def hold(self, stream):
+        """Keep a command list from running."""
+        self.library.fake_hold(stream, True)
+        try:
+            yield
+        finally:
+            self.library.fake_hold(stream, False)
+
+    def make_regular(self, stream):
+        """Have a command list say that it is not immediate."""
+        self.library.fake_make_regular(stream)
+
+    def is_resident(self, address, device):
+        return self.library.fake_is_resident(address, device)
+
+    def misalign_next_allocation(self):
+        self.library.fake_misalign_next()

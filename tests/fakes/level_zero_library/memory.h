@@ -1,0 +1,327 @@
+/* Allocations, external memory, virtual memory, residency and imported host pointers. */
+
+#define SMALL_PAGE ((size_t)64 << 10)
+#define LARGE_PAGE (2 * MIB)
+#define POISON 0xCD
+
+typedef struct {
+    Object object;
+    Device *device;
+    char *bytes;
+    size_t size;
+    bool mapped;
+} Page;
+
+typedef struct {
+    Object object;
+    char *address;
+    size_t size, charged;
+    ze_memory_type_t kind;
+    Device *device;
+    Page *page;
+    int file, exported;
+    unsigned resident_on;
+} Region;
+
+/* Trees of disjoint regions. `memory` has allocations and mappings. */
+static void *memory, *reservations, *imports;
+static bool misalign_next;
+
+static int compare(const void *left, const void *right) {
+    const Region *a = left, *b = right;
+    return a->address + a->size <= b->address ? -1 : b->address + b->size <= a->address;
+}
+
+static Region *find(void **tree, const void *address, size_t size) {
+    Region **found = tfind(&(Region){.address = (char *)address, .size = size}, tree, compare);
+    return found ? *found : NULL;
+}
+
+static bool holds(Region *region, const void *address, size_t size) {
+    return region && region->address <= (char *)address && (char *)address + size <= region->address + region->size;
+}
+
+static Region *add_region(void **tree, Type type, void *parent, void *address, size_t size) {
+    Region *region = create(type, sizeof *region, parent);
+    region->address = address;
+    region->size = size;
+    region->file = region->exported = -1;
+    tsearch(region, tree, compare);
+    return region;
+}
+
+static ze_result_t remove_region(void **tree, Region *region) {
+    tdelete(region, tree, compare);
+    return destroy(region);
+}
+
+static bool accessible(List *list, const void *address, size_t size, bool may_be_pageable) {
+    Region *region = find(&memory, address, 1);
+    if (!region)
+        return address && BYTES(address) == address && !find(&memory, address, size) &&
+               (may_be_pageable || holds(find(&imports, address, 1), address, size));
+    /* Memory of another context is no better than pageable. */
+    if (region->object.parent != list->object.parent) return may_be_pageable && region->kind == ZE_MEMORY_TYPE_HOST;
+    if (region->device && region->device->fabric != list->device->fabric) return false;
+    const char *end = (const char *)address + size;
+    while (region && region->page && region->address + region->size < end)
+        region = find(&memory, region->address + region->size, 1);
+    return region && end <= region->address + region->size;
+}
+
+static void charge(Device *device, size_t size) {
+    for (; device; device = device->parent)
+        if ((device->used += size) > device->total) every_call_returns = ZE_RESULT_ERROR_DEVICE_LOST;
+}
+
+static size_t whole_pages(size_t size) { return (size + SMALL_PAGE - 1) & -SMALL_PAGE; }
+
+static char *reserve(size_t size, size_t alignment) {
+    char *start = mmap(NULL, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) return NULL;
+    size_t skip = -(uintptr_t)start % alignment;
+    if (skip) munmap(start, skip);
+    munmap(start + skip + size, alignment - skip);
+    return start + skip;
+}
+
+static ze_result_t allocate(void *context, Device *device, ze_memory_type_t kind, const void *next, size_t size,
+                            size_t alignment, void **address) {
+    const ze_relaxed_allocation_limits_exp_desc_t *relaxed =
+        extension(next, ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC);
+    const ze_external_memory_export_desc_t *export = extension(next, ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC);
+    const ze_external_memory_import_fd_t *import = extension(next, ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD);
+    REQUIRE(size && !(alignment & (alignment - 1)) && alignment <= SMALL_PAGE);
+    REQUIRE(!relaxed || (relaxed == next && relaxed->flags == ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE));
+    REQUIRE(!export || (export->flags == ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF && kind != ZE_MEMORY_TYPE_SHARED));
+    REQUIRE(!import || import->flags == ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF);
+    int file = -1;
+    if (import) {
+        struct stat status;
+        if (fstat(import->fd, &status) || !S_ISREG(status.st_mode)) return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+        file = import->fd;
+        size = status.st_size;
+    } else if (size > (device ? device : devices)->maximum && !relaxed) {
+        return ZE_RESULT_ERROR_UNSUPPORTED_SIZE;
+    } else if (export && ((file = memfd_create("dma-buf", MFD_CLOEXEC)) < 0 || ftruncate(file, size))) {
+        return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+    }
+
+    size_t skew = misalign_next ? 8 : 0, span = whole_pages(size + skew);
+    misalign_next = false;
+    char *bytes = reserve(span, SMALL_PAGE);
+    int sharing = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
+    if (!bytes || mmap(bytes, span, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file, 0) == MAP_FAILED)
+        return device ? ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY : ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+    if (!import) memset(bytes + skew, POISON, size < SMALL_PAGE ? size : SMALL_PAGE);
+#ifndef OLD_LOADER
+    /* Current drivers close the descriptors that pass through them. Old ones leave that to the caller. */
+    if (import) close(file);
+#endif
+
+    *address = bytes + skew + (kind == ZE_MEMORY_TYPE_DEVICE ? DEVICE_TAG : 0);
+    Region *region = add_region(&memory, ALLOCATION, context, *address, size);
+    region->kind = kind;
+    region->device = device;
+    region->file = import ? -1 : file;
+    charge(device, region->charged = import ? 0 : size);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeMemAllocHost(ze_context_handle_t context, const ze_host_mem_alloc_desc_t *desc, size_t size,
+                           size_t alignment, void **address) {
+    ENTER();
+    REQUIRE(is(context, CONTEXT) && DESCRIBED(desc, HOST_MEM_ALLOC_DESC) && !desc->flags);
+    return allocate(context, NULL, ZE_MEMORY_TYPE_HOST, desc->pNext, size, alignment, address);
+}
+
+ze_result_t zeMemAllocDevice(ze_context_handle_t context, const ze_device_mem_alloc_desc_t *desc, size_t size,
+                             size_t alignment, ze_device_handle_t device, void **address) {
+    ENTER();
+    REQUIRE(in_context(context, device) && DESCRIBED(desc, DEVICE_MEM_ALLOC_DESC) && !desc->flags && !desc->ordinal);
+    return allocate(context, (Device *)device, ZE_MEMORY_TYPE_DEVICE, desc->pNext, size, alignment, address);
+}
+
+ze_result_t zeMemAllocShared(ze_context_handle_t context, const ze_device_mem_alloc_desc_t *desc,
+                             const ze_host_mem_alloc_desc_t *host, size_t size, size_t alignment,
+                             ze_device_handle_t device, void **address) {
+    ENTER();
+    REQUIRE(in_context(context, device) && DESCRIBED(desc, DEVICE_MEM_ALLOC_DESC) && !desc->flags && !desc->ordinal);
+    REQUIRE(DESCRIBED(host, HOST_MEM_ALLOC_DESC) && !host->flags);
+    return allocate(context, (Device *)device, ZE_MEMORY_TYPE_SHARED, desc->pNext, size, alignment, address);
+}
+
+static Region *known(void *context, const void *address) {
+    Region *region = find(&memory, address, 1);
+    return region && region->object.parent == context ? region : NULL;
+}
+
+ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
+    ENTER();
+    Region *region = known(context, address);
+    REQUIRE(is(region, ALLOCATION) && region->address == address && !in_use(address, region->size));
+    size_t skew = (uintptr_t)address % SMALL_PAGE;
+    munmap(BYTES(address) - skew, whole_pages(region->size + skew));
+    charge(region->device, -region->charged);
+    if (region->file >= 0) close(region->file);
+#ifndef OLD_LOADER
+    REQUIRE(region->exported < 0 || close(region->exported) == 0);
+#endif
+    return remove_region(&memory, region);
+}
+
+ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address,
+                                    ze_memory_allocation_properties_t *properties, ze_device_handle_t *device) {
+    ENTER();
+    REQUIRE(is(context, CONTEXT) && DESCRIBED(properties, MEMORY_ALLOCATION_PROPERTIES));
+    Region *region = known(context, address);
+    properties->type = region ? region->kind : ZE_MEMORY_TYPE_UNKNOWN;
+    properties->pageSize = SMALL_PAGE;
+    if (region && device) *device = (void *)region->device;
+    ze_external_memory_export_fd_t *export = extension(properties->pNext, ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD);
+    if (export) {
+        REQUIRE(region && region->file >= 0 && export->flags == ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF);
+        export->fd = region->exported = dup(region->file);
+    }
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *address, void **base, size_t *size) {
+    ENTER();
+    Region *region = known(context, address);
+    if (!region) return ZE_RESULT_ERROR_ADDRESS_NOT_FOUND;
+    *base = region->address;
+    *size = region->size;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_handle_t handle, void *address,
+                                        size_t size) {
+    ENTER();
+    Region *region = known(context, address);
+    Device *device = (Device *)handle;
+    REQUIRE(in_context(context, device) && holds(region, address, size));
+    REQUIRE(!region->device || region->device->fabric == device->fabric);
+    region->resident_on |= 1 << (device - devices);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeVirtualMemQueryPageSize(ze_context_handle_t context, ze_device_handle_t device, size_t size,
+                                      size_t *page_size) {
+    ENTER();
+    REQUIRE(in_context(context, device) && size);
+    if (!((Device *)device)->driver->full_featured) return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
+    *page_size = size < LARGE_PAGE ? SMALL_PAGE : LARGE_PAGE;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeVirtualMemReserve(ze_context_handle_t context, const void *hint, size_t size, void **address) {
+    ENTER();
+    REQUIRE(is(context, CONTEXT) && size && size % LARGE_PAGE == 0);
+    char *bytes = reserve(size, LARGE_PAGE);
+    if (!bytes) return ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
+    add_region(&reservations, RESERVATION, context, *address = bytes + DEVICE_TAG, size);
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeVirtualMemFree(ze_context_handle_t context, const void *address, size_t size) {
+    ENTER();
+    Region *region = find(&reservations, address, 1);
+    REQUIRE(region && region->address == address && region->size == size && !find(&memory, address, size));
+    munmap(BYTES(address), size);
+    return remove_region(&reservations, region);
+}
+
+ze_result_t zePhysicalMemCreate(ze_context_handle_t context, ze_device_handle_t device, ze_physical_mem_desc_t *desc,
+                                ze_physical_mem_handle_t *handle) {
+    ENTER();
+    REQUIRE(in_context(context, device) && DESCRIBED(desc, PHYSICAL_MEM_DESC));
+    REQUIRE(desc->size && desc->size % LARGE_PAGE == 0);
+    char *bytes = mmap(NULL, desc->size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (bytes == MAP_FAILED) return ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
+    Page *page = create(PAGE, sizeof *page, context);
+    page->bytes = memset(bytes, POISON, 4096);
+    charge(page->device = (Device *)device, page->size = desc->size);
+    *handle = (void *)page;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zePhysicalMemDestroy(ze_context_handle_t context, ze_physical_mem_handle_t handle) {
+    ENTER();
+    Page *page = (Page *)handle;
+    REQUIRE(is(page, PAGE) && page->object.parent == (void *)context && !page->mapped);
+    munmap(page->bytes, page->size);
+    charge(page->device, -page->size);
+    return destroy(page);
+}
+
+ze_result_t zeVirtualMemMap(ze_context_handle_t context, const void *address, size_t size,
+                            ze_physical_mem_handle_t handle, size_t offset, ze_memory_access_attribute_t access) {
+    ENTER();
+    Page *page = (Page *)handle;
+    REQUIRE(is(page, PAGE) && page->object.parent == (void *)context && !page->mapped && size == page->size);
+    REQUIRE(!offset && access == ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE && (uintptr_t)address % LARGE_PAGE == 0);
+    REQUIRE(holds(find(&reservations, address, 1), address, size) && !find(&memory, address, size));
+    /* With an old size of 0, mremap makes a second view of shared pages. */
+    if (mremap(page->bytes, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, BYTES(address)) == MAP_FAILED)
+        return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+    Region *region = add_region(&memory, MAPPING, context, (void *)address, size);
+    region->kind = ZE_MEMORY_TYPE_DEVICE;
+    region->device = page->device;
+    region->page = page;
+    page->mapped = true;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeVirtualMemUnmap(ze_context_handle_t context, const void *address, size_t size) {
+    ENTER();
+    Region *region = known(context, address);
+    REQUIRE(is(region, MAPPING) && region->address == address && region->size == size && !in_use(address, size));
+    mmap(BYTES(address), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+    region->page->mapped = false;
+    return remove_region(&memory, region);
+}
+
+static ze_result_t zexDriverImportExternalPointer(void *driver, void *address, size_t size) {
+    ENTER();
+    REQUIRE(driver == UNWRAPPED_DRIVER && address && size && !find(&memory, address, size));
+    /* Like Intel's driver, we accept a repeated import and do not count it. */
+    if (holds(find(&imports, address, 1), address, size)) return ZE_RESULT_SUCCESS;
+    if (find(&imports, address, size)) return ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE;
+    add_region(&imports, IMPORT, NULL, address, size);
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t zexDriverReleaseImportedPointer(void *driver, void *address) {
+    ENTER();
+    Region *region = find(&imports, address, 1);
+    REQUIRE(driver == UNWRAPPED_DRIVER && region && region->address == address && !in_use(address, region->size));
+    return remove_region(&imports, region);
+}
+
+static ze_result_t zexDriverGetHostPointerBaseAddress(void *driver, void *address, void **base) {
+    ENTER();
+    REQUIRE(driver == UNWRAPPED_DRIVER);
+    Region *region = find(&imports, address, 1);
+    if (!region) return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    *base = region->address;
+    return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeDriverGetExtensionFunctionAddress(ze_driver_handle_t driver, const char *name, void **address) {
+    ENTER();
+    REQUIRE(is_driver(driver));
+#define OFFER(function) \
+    if (((Driver *)driver)->full_featured && !strcmp(name, #function)) return *address = function, ZE_RESULT_SUCCESS
+    OFFER(zexDriverImportExternalPointer);
+    OFFER(zexDriverReleaseImportedPointer);
+    OFFER(zexDriverGetHostPointerBaseAddress);
+    return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+}
+
+bool fake_is_resident(void *address, Device *device) {
+    LOCK();
+    return find(&memory, address, 1)->resident_on >> (device - devices) & 1;
+}
+
+void fake_misalign_next(void) { misalign_next = true; }
