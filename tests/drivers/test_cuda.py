@@ -146,7 +146,9 @@ def test_pages_keep_their_bytes_when_they_move(bench):
     memory.map(base, pages[:3], size)
     memory.map(base + 3 * size, pages[3:], size)
     data = noise(4 * size)
-    bench.write(base, data)
+    # A copy across pages needs a current context, which a new thread lacks.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(bench.write, base, data).result()
     assert bench.driver.query(base + size + 1) == (Kind.DEVICE, base, 8 * size, "cuda:0")
 
     memory.unmap(base + 2 * size, 2, size)

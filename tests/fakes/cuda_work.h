@@ -207,8 +207,17 @@ static bool leaves_allocation(uint64_t address, uint64_t size) {
 
 static bool is_host(Region *region) { return !region || region->type & (PINNED | REGISTERED); }
 
+static bool spans_mappings(uint64_t address, uint64_t size) {
+    Region *region = region_at(address);
+    return region && region->type == MAPPED && region != region_at(address + size - 1);
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream stream) {
-    ENTER_STREAM;
+    LOCKED;
+    /* CUDA 13.0 wants a context for these copies alone, and says so with this status. */
+    REFUSE_IF(!current && (spans_mappings(dst, size) || spans_mappings(src, size)), CUDA_ERROR_INVALID_VALUE);
+    TRY(admit(__func__, true));
+    TRY(resolve(&stream));
     Region *to = region_at(dst), *from = region_at(src);
     REQUIRE(size > 0 && (dst + size <= src || src + size <= dst));
     REQUIRE((to || !overlapping(&reservations, dst, 1)) && (from || !overlapping(&reservations, src, 1)));

@@ -38,16 +38,15 @@ class Context:
     def attempt(self, function: Any, *args: Any) -> int:
         """Call `function` in this context and return its status."""
         previous = c_void_p()
-        status: int = self._get_current(byref(previous))
-        if status or previous.value == self.handle:
-            status = status or function(*args)
-            return status
+        if status := self._get_current(byref(previous)):
+            return int(status)
+        if previous.value == self.handle:
+            return int(function(*args))
         # Unlike a pop, setting the old context again is right wherever Ctrl-C lands.
         try:
-            status = self._set_current(self.handle) or function(*args)
+            return int(self._set_current(self.handle) or function(*args))
         finally:
             self._set_current(previous)
-        return status
 
     def call(self, function: Any, *args: Any) -> None:
         """Call `function` in this context and raise if it fails."""

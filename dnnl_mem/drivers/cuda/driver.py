@@ -33,6 +33,7 @@ _MAX_IDLE_EVENTS = 1024
 _QUICK_POLLS = range(256)
 _NOT_READY = int(Status.NOT_READY)
 _NOT_TRIED = -1
+# On a thread with no context, CUDA 13.0 calls a copy across pages of virtual memory an invalid value.
 _MAY_WANT_CONTEXT = frozenset({Status.INVALID_VALUE, Status.INVALID_CONTEXT, Status.CONTEXT_IS_DESTROYED})
 
 
