@@ -231,6 +231,13 @@ def test_pages_count_as_used_memory(bench, pages):
 
 
 @on_fakes
+def test_free_memory_is_unknown_if_a_validation_layer_refuses_the_question(bench, fake):
+    fake.fail("zeDeviceGetProperties", Result.ERROR_INVALID_ARGUMENT)
+    assert bench.driver.free_memory() is None
+    assert bench.driver.free_memory() == bench.driver.info.total_memory
+
+
+@on_fakes
 def test_a_page_takes_its_bytes_to_a_new_address(bench, fake, pages):
     virtual, start, handles = pages
     size = virtual.page_size

@@ -10,6 +10,7 @@ from dnnl_mem.drivers.level_zero.context import Context
 from dnnl_mem.drivers.level_zero.discovery import BACKEND, Device
 from dnnl_mem.drivers.level_zero.ipc import DmaBufIpc
 from dnnl_mem.drivers.level_zero.lists import CommandList, fill_widths
+from dnnl_mem.drivers.level_zero.loader import failure
 from dnnl_mem.drivers.level_zero.memory import Memory
 from dnnl_mem.drivers.level_zero.virtual import Pages
 
@@ -60,7 +61,12 @@ class LevelZeroDriver(Driver):
         if not self._device.platform.reports_free_memory:
             return None
         usable = api.UsableMemory()
-        self._ze.call("zeDeviceGetProperties", self._device.handle, byref(api.DeviceProperties(usable)))
+        status = self._ze.zeDeviceGetProperties(self._device.handle, byref(api.DeviceProperties(usable)))
+        if status == api.Result.ERROR_INVALID_ARGUMENT:
+            # A validation layer from before the extension refuses it.
+            return None
+        if status:
+            raise failure("zeDeviceGetProperties", status)
         # The driver's figure may leave out memory that is allocated but not yet in use.
         reported: int = usable.currUsableMemSize
         remaining = self._device.budget.remaining()
