@@ -222,6 +222,24 @@ def test_every_copy_follows_the_work_before_it(npu, direction, dst_offset, src_o
     assert np.array_equal(result, noise(256)[src_offset:][:101])
 
 
+@odd
+def test_a_driver_that_refuses_a_blocking_device_copy_is_served_through_the_host(npu):
+    nbytes = (9 << 20) + 5
+    src, dst = npu.allocate(nbytes), npu.allocate(nbytes + 1) + 1
+    npu.write(src, noise(nbytes))
+    npu.driver.copy(npu.stream, dst, src, nbytes, ACROSS)
+    assert np.array_equal(npu.read(dst, nbytes), noise(nbytes))
+
+
+@every_runtime
+def test_a_host_fill_follows_the_work_before_it(npu):
+    host = npu.allocate(64, Kind.HOST)
+    npu.driver.copy(npu.stream, host, npu.allocate(64), 64, DOWN)
+    npu.driver.fill(npu.stream, host, b"\x03", 64)
+    npu.driver.synchronize(npu.stream, None)
+    assert (host_array(host, 64) == 3).all()
+
+
 @every_runtime
 def test_aligned_pageable_memory_is_copied_at_once(npu):
     pageable = np.frombuffer(mmap.mmap(-1, 4096), np.uint8)

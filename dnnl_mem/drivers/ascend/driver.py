@@ -37,12 +37,14 @@ from dnnl_mem.errors import (
 
 _DLPACK_EXTENSION_DEVICE = 12
 _NATIVE_WAIT_SECONDS = 0.1
+_RELAY_BYTES = 4 << 20
 _COPY_KINDS = {
     Direction.HOST_TO_DEVICE: bindings.MEMCPY_HOST_TO_DEVICE,
     Direction.DEVICE_TO_HOST: bindings.MEMCPY_DEVICE_TO_HOST,
     Direction.DEVICE_TO_DEVICE: bindings.MEMCPY_DEVICE_TO_DEVICE,
 }
 _UNWAITABLE = bindings.STREAM_PERSISTENT | bindings.STREAM_CPU_SCHEDULE | bindings.STREAM_DEVICE_USE_ONLY
+_REFUSED_COPY = {Status.RT_PARAM_INVALID, Status.RT_FEATURE_NOT_SUPPORT}
 _FOREIGN_STREAM = {Status.RT_STREAM_CONTEXT, Status.RT_INVALID_HANDLE, Status.RT_PARAM_INVALID}
 
 
@@ -173,12 +175,25 @@ class AscendDriver(Driver):
             self._context.call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
         else:
             self.synchronize(stream, None)
-            self._context.call("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
+            self._copy_now(dst, src, nbytes, kind)
+
+    def _copy_now(self, dst: int, src: int, nbytes: int, kind: int) -> None:
+        status = self._context.status("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
+        if status in _REFUSED_COPY and kind == bindings.MEMCPY_DEVICE_TO_DEVICE:
+            # Some drivers copy within the device only on a stream, so go by way of the host.
+            relay = ctypes.create_string_buffer(min(nbytes, _RELAY_BYTES))
+            host = ctypes.addressof(relay)
+            for offset in range(0, nbytes, len(relay)):
+                count = min(len(relay), nbytes - offset)
+                self._copy_now(host, src + offset, count, bindings.MEMCPY_DEVICE_TO_HOST)
+                self._copy_now(dst + offset, host, count, bindings.MEMCPY_HOST_TO_DEVICE)
+        elif status:
+            raise self._context.error("aclrtMemcpy", status)
 
     def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
         (value,) = pattern
         if self._memory.query(address).kind is Kind.HOST:
-            # The runtime's fill is undefined on host memory that it did not allocate itself.
+            # The runtime would fill it at once, ahead of the work that the stream still holds.
             self.synchronize(stream, None)
             ctypes.memset(address, value, nbytes)
         else:

@@ -116,6 +116,7 @@ int aclrtMemcpy(void *dst, size_t capacity, const void *src, size_t size, int ki
     ENTER(CONTEXT);
     REQUIRE(size, PARAM_INVALID, "an empty copy, which older releases may refuse");
     TRY(check_copy(dst, capacity, src, size, kind));
+    if (ODD && kind == 3) return PARAM_INVALID;
     memcpy(bytes_at(dst), bytes_at(src), size);
     return 0;
 }
@@ -139,7 +140,9 @@ int aclrtMemsetAsync(void *address, size_t capacity, int32_t value, size_t size,
     Block *block = containing(address, size);
     REQUIRE(block && block->place != REGISTERED, PARAM_INVALID, "a fill outside the runtime's own memory");
     TRY(check_side(address, size, on_device(block), 0));
-    submit(stream, (Task){FILL, address, NULL, size, value & 0xFF});
+    /* As in the runtime, a fill of host memory ignores its stream. */
+    if (on_device(block)) submit(stream, (Task){FILL, address, NULL, size, value & 0xFF});
+    else memset(address, value, size);
     return 0;
 }
 
