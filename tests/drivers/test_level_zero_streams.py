@@ -199,6 +199,20 @@ def test_a_borrowed_list_is_counted_and_ordered_even_if_it_is_not_in_order(bench
 
 
 @on_fakes
+def test_our_commands_keep_their_place_among_foreign_ones(bench):
+    address = bench.allocate(Kind.HOST, 3)
+
+    def foreign_fill(offset, byte, nbytes):
+        arguments = (address + offset, byte, 1, nbytes, None, 0, None)
+        Loader().call("zeCommandListAppendMemoryFill", bench.stream, *arguments)
+
+    foreign_fill(0, b"a", 3)
+    bench.driver.fill(bench.stream, address + 1, b"b", 2)
+    foreign_fill(2, b"c", 1)
+    assert bench.read(address, 3) == b"abc"
+
+
+@on_fakes
 def test_our_own_list_lasts_while_it_is_adopted(bench, fake):
     stream = bench.driver.create_stream()
     bench.driver.adopt_stream(stream)

@@ -1,0 +1,89 @@
+"""What only Level Zero has, through the public API."""
+
+import numpy as np
+import pytest
+
+import dnnl_mem as dm
+from dnnl_mem.drivers.level_zero.settings import RELAXED_LIMITS
+from tests.drivers.level_zero_support import MIB, everywhere, in_child, on_fakes, on_intel
+
+
+@on_fakes
+@pytest.mark.parametrize(
+    ("name", "copies"), [("level_zero:0.1", 1), ("level_zero:1", 1), ("level_zero:2", 2)]
+)
+def test_a_copy_within_a_shared_context_is_direct_between_peers(fake, name, copies):
+    with dm.Engine("level_zero:0") as first, dm.Engine(name, share_context=first) as second:
+        assert second.native.context == first.native.context
+        source, target = first.allocate(4096), second.allocate(4096)
+        first.service_stream.fill(source, 9)
+        before = fake.calls("zeCommandListAppendMemoryCopy")
+        second.service_stream.copy(target, source)
+        assert fake.calls("zeCommandListAppendMemoryCopy") - before == copies
+        assert (target.view(np.uint8).download() == 9).all()
+
+
+@on_intel
+def test_engines_on_two_devices_share_a_context():
+    code = """
+        import dnnl_mem as dm, numpy as np
+        first = stack.enter_context(dm.Engine("level_zero:0"))
+        second = stack.enter_context(dm.Engine("level_zero:1", share_context=first))
+        source, target = first.upload(np.arange(8)), second.upload(np.zeros(8, int))
+        second.service_stream.copy(target, source)
+        assert target.download().tolist() == list(range(8))
+        assert second.pointer_info(target.storage.data_handle).device == "level_zero:1"
+    """
+    in_child(code, CreateMultipleRootDevices="2")
+
+
+@everywhere
+@pytest.mark.parametrize("setting", [None, "0"])
+def test_a_storage_above_the_maximum_works_or_the_error_names_the_limit(setting):
+    code = f"""
+        import dnnl_mem as dm
+        name = next(info.name for info in level_zero.list_devices() if info.max_allocation == 64 * MIB)
+        engine = stack.enter_context(dm.Engine(name))
+        engine.allocate(64 * MIB).close()
+        if {setting is None}:
+            assert engine.allocate(65 * MIB).nbytes == 65 * MIB
+        else:
+            with pytest.raises(OutOfMemoryError, match="limit of 67108864.*{RELAXED_LIMITS}"):
+                engine.allocate(65 * MIB)
+    """
+    in_child(code, OverrideMaxMemAllocSizeMb="64", **{RELAXED_LIMITS: setting})
+
+
+@on_fakes
+def test_filling_the_device_raises_and_leaves_it_working():
+    with dm.Engine("level_zero:1") as engine:
+        held = [engine.allocate(60 * MIB) for _ in range(4)]
+        with pytest.raises(dm.OutOfMemoryError):
+            engine.allocate(60 * MIB)
+        held.pop().close()
+        assert engine.upload(np.arange(3)).download().tolist() == [0, 1, 2]
+
+
+@on_fakes
+def test_virtual_memory_is_used_only_on_request(fake):
+    with dm.Engine("level_zero:0") as engine, engine.allocate(8 * MIB):
+        assert "page" not in fake.live()
+        with dm.Pool(engine, virtual_memory=True) as pool, engine.allocate(8 * MIB, pool=pool) as storage:
+            engine.service_stream.fill(storage, 5)
+            assert fake.live()["page"] >= 4
+            assert (storage.view(np.uint8).download() == 5).all()
+
+
+@on_fakes
+def test_a_lost_device_raises_and_still_closes():
+    in_child("""
+        import dnnl_mem as dm
+        engine = dm.Engine("level_zero:0")
+        storage = engine.allocate(MIB)
+        engine.service_stream.fill(storage, 1)
+        FakeLevelZero().fail_everything(Result.ERROR_DEVICE_LOST)
+        with pytest.raises(DeviceLostError):
+            storage.map()
+        storage.close()
+        engine.close()
+    """)
