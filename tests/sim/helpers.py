@@ -1,0 +1,73 @@
+"""Watching and disturbing a simulated device."""
+
+import contextlib
+import gc
+import signal
+import threading
+import time
+from collections import Counter
+
+import attrs
+
+WAITS = ("synchronize", "synchronize_event", "synchronize_device")
+
+
+@attrs.define
+class Traffic:
+    calls: Counter = attrs.Factory(Counter)
+    to_host: int = 0
+    to_device: int = 0
+
+    @property
+    def moved(self):
+        return self.to_host, self.to_device
+
+    @property
+    def waits(self):
+        return sum(self.calls[name] for name in WAITS)
+
+
+@contextlib.contextmanager
+def watch(sim):
+    """Yield what the block asked of the device, filled in when the block ends."""
+    gc.collect()
+    traffic = Traffic()
+    calls, to_host, to_device = sim.calls.copy(), sim.bytes_to_host, sim.bytes_to_device
+    yield traffic
+    traffic.calls = sim.calls - calls
+    traffic.to_host, traffic.to_device = sim.bytes_to_host - to_host, sim.bytes_to_device - to_device
+
+
+def launch_fill(sim, stream, storage, value):
+    """Queue a foreign kernel that sets each byte of the storage, and holds no reference to it."""
+    nbytes = storage.nbytes
+    sim.launch(stream, lambda memory: memory[:nbytes].fill(value), storage.data_handle)
+
+
+@contextlib.contextmanager
+def ctrl_c_while_blocked(sim, stream):
+    """Hold the stream, and send SIGINT once the block has begun to wait for the device."""
+    main, ended = threading.get_ident(), threading.Event()
+
+    def waits():
+        return sum(sim.calls[name] for name in WAITS)
+
+    def interrupt(before):
+        while waits() == before and not ended.wait(0.001):
+            pass
+        # The first wait may be a mere query on the way to the one that blocks.
+        time.sleep(0.05)
+        if not ended.is_set():
+            signal.pthread_kill(main, signal.SIGINT)
+
+    # A shell starts background jobs with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    thread = threading.Thread(target=interrupt, args=(waits(),))
+    try:
+        with sim.hold(stream):
+            thread.start()
+            yield
+    finally:
+        ended.set()
+        thread.join()
+        signal.signal(signal.SIGINT, handler)
