@@ -105,7 +105,7 @@ def test_reprs_say_what_and_where(engine):
     assert "1000" in repr(storage)
     assert storage.kind in repr(storage)
     assert "float32" in repr(view)
-    assert "(10, 25)" in repr(view)
+    assert "10, 25" in repr(view)
     storage.close()
     for thing in (stream, pool, storage):
         assert "closed" in repr(thing)

@@ -35,8 +35,9 @@ def test_a_storage_describes_itself(engine, kind):
     assert storage.is_host_accessible == (storage.kind != "device")
 
 
-def test_the_default_kind_is_device(engine):
+def test_the_kind_is_device_unless_one_is_named(engine):
     assert engine.allocate(8).kind == given_kind(engine, "device")
+    assert engine.allocate(8, "unknown").kind == given_kind(engine, "device")
 
 
 @every_kind

@@ -1,10 +1,10 @@
 """Watching and disturbing a simulated device."""
 
 import contextlib
+import functools
 import gc
 import signal
 import threading
-import time
 from collections import Counter
 
 import attrs
@@ -45,9 +45,20 @@ def launch_fill(sim, stream, storage, value):
 
 
 @contextlib.contextmanager
+def ctrl_c():
+    """Yield a function that sends SIGINT to this thread, from any thread."""
+    # A shell starts background jobs with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@contextlib.contextmanager
 def ctrl_c_while_blocked(sim, stream):
     """Hold the stream, and send SIGINT once the block has begun to wait for the device."""
-    main, ended = threading.get_ident(), threading.Event()
+    ended = threading.Event()
 
     def waits():
         return sum(sim.calls[name] for name in WAITS)
@@ -56,18 +67,33 @@ def ctrl_c_while_blocked(sim, stream):
         while waits() == before and not ended.wait(0.001):
             pass
         # The first wait may be a mere query on the way to the one that blocks.
-        time.sleep(0.05)
-        if not ended.is_set():
-            signal.pthread_kill(main, signal.SIGINT)
+        if not ended.wait(0.05):
+            press()
 
-    # A shell starts background jobs with SIGINT ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    thread = threading.Thread(target=interrupt, args=(waits(),))
-    try:
-        with sim.hold(stream):
-            thread.start()
+    with ctrl_c() as press, sim.hold(stream):
+        thread = threading.Thread(target=interrupt, args=(waits(),))
+        thread.start()
+        try:
             yield
-    finally:
-        ended.set()
-        thread.join()
-        signal.signal(signal.SIGINT, handler)
+        finally:
+            ended.set()
+            thread.join()
+
+
+@contextlib.contextmanager
+def ctrl_c_at_copy(sim, number):
+    """Send SIGINT as the block's copy of this number, counting from 1, reaches the device."""
+    fatal = ("copy", sim.calls["copy"] + number)
+
+    class Tripwire(Counter):
+        def __setitem__(self, name, count):
+            super().__setitem__(name, count)
+            if (name, count) == fatal:
+                press()
+
+    with ctrl_c() as press:
+        sim.calls = Tripwire(sim.calls)
+        try:
+            yield
+        finally:
+            sim.calls = Counter(sim.calls)

@@ -1,5 +1,6 @@
 """A driver failure or Ctrl-C loses no edit, leaks nothing and leaves the engine usable."""
 
+import gc
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import dnnl_mem as dm
 from dnnl_mem.testing import SimulatedDevice
 from tests.conformance.helpers import KIB, MIB, assert_holds, assert_same, live_bytes, noise, store
-from tests.sim.helpers import ctrl_c_while_blocked, launch_fill, watch
+from tests.sim.helpers import ctrl_c_at_copy, ctrl_c_while_blocked, launch_fill, watch
 from tests.support import require
 
 pytestmark = pytest.mark.timeout(60)
@@ -79,13 +80,13 @@ def test_an_unmap_that_fails_midway_through_the_pipeline(sim):
     assert sim.peak_bytes("host") <= 4 * MIB
 
 
-@pytest.mark.parametrize("nbytes", [4 * KIB, LARGE])
+@pytest.mark.parametrize("nbytes", [4 * KIB, LARGE], ids=["while waiting", "in the pipeline"])
 def test_an_interrupted_unmap_stays_open_for_a_retry(sim, nbytes):
     data = noise(nbytes)
     with dm.Engine(sim, staging_limit=4 * MIB) as engine, engine.allocate(nbytes) as storage:
         with (
             pytest.raises(KeyboardInterrupt),
-            ctrl_c_while_blocked(sim, engine.service_stream),
+            ctrl_c_at_copy(sim, 3) if nbytes == LARGE else ctrl_c_while_blocked(sim, engine.service_stream),
             storage.map(access="discard") as array,
         ):
             array[:] = data
@@ -165,7 +166,7 @@ def test_a_copy_that_fails_in_the_pipeline(sim, sim_engine, direction, when):
 def test_ctrl_c_in_the_pipeline(sim, direction):
     host = np.zeros(LARGE, np.uint8)
     with dm.Engine(sim, staging_limit=8 * MIB) as engine, engine.allocate(LARGE) as storage:
-        with pytest.raises(KeyboardInterrupt), ctrl_c_while_blocked(sim, engine.service_stream):
+        with pytest.raises(KeyboardInterrupt), ctrl_c_at_copy(sim, 3):
             transfer(direction, storage, host)
         host[:] = 1
         assert_usable(engine, LARGE)
@@ -242,3 +243,6 @@ def test_a_lost_device_keeps_the_edits_readable():
         with pytest.raises(dm.DeviceLostError) as caught:
             mapping.unmap()
         assert (caught.value.mapping.array == 1).all()
+    with pytest.warns(dm.UnmappedWarning):
+        del engine, mapping, caught
+        gc.collect()

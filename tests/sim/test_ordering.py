@@ -92,6 +92,25 @@ def test_a_small_upload_is_a_snapshot(sim, sim_engine, side, nbytes):
     assert_same(view.download(), noise(nbytes))
 
 
+@pytest.mark.parametrize("nbytes", [64, 9 * MIB + 1])
+def test_host_copies_keep_their_place_in_the_stream(sim, sim_engine, side, nbytes):
+    storage, host = sim_engine.allocate(nbytes), np.zeros(nbytes, np.uint8)
+    launch_fill(sim, side, storage, 1)
+    side.copy(host, storage)
+    assert (host == 1).all()
+    launch_fill(sim, side, storage, 2)
+    side.copy(storage, noise(nbytes))
+    side.wait()
+    assert_holds(storage, noise(nbytes))
+
+
+@pytest.mark.parametrize("borrow", [dm.Engine.wrap, dm.Engine.pin])
+def test_a_map_sees_work_queued_through_another_wrap(sim_engine, side, borrow):
+    buffer = np.zeros(64, np.uint8)
+    side.copy(borrow(sim_engine, buffer), store(sim_engine, noise(64)))
+    assert_holds(borrow(sim_engine, buffer[8:]), noise(64)[8:])
+
+
 @every_kind
 def test_a_map_blocks_on_a_pending_write(sim, sim_engine, side, kind):
     storage = sim_engine.allocate(64, kind)
