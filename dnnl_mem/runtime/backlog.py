@@ -1,0 +1,158 @@
+"""What must wait until a queue has passed a point: objects to keep alive, and cleanup to run.
+
+Invariants:
+
+- A ticket is drawn *after* its work was submitted, and a wait draws its own *before* it starts. So when a
+  wait succeeds, all work with a smaller ticket has ended. `completed` may lag; it never runs ahead.
+- Finalizers come here from any thread and any line, so nothing takes a lock. An entry is acted on by
+  whoever manages to remove it.
+- A backlog outlives its queue for as long as it has checkpoints, and then uses only their events.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dnnl_mem.errors import DeviceLostError, Error
+from dnnl_mem.runtime.context import Context, release
+
+# How long cleanup waits for a busy queue when no later call may come to finish it.
+_LAST_CHANCE_SECONDS = 1.0
+
+_with_checkpoints: dict[Backlog, None] = {}
+
+
+class Fence:
+    """A native event, released with the last reference."""
+
+    __slots__ = ("__weakref__", "handle", "ticket")
+
+    def __init__(self, backlog: Backlog) -> None:
+        context = backlog.context
+        self.ticket = next(backlog.tickets)
+        self.handle = context.driver.record(backlog.stream)
+        context.finalize(self, release, context.driver.release_event, self.handle)
+
+
+class Job:
+    """Cleanup that runs once `passed` has been called `count` times."""
+
+    __slots__ = ("_action", "_countdown")
+
+    def __init__(self, action: Callable[[], object], count: int = 1) -> None:
+        self._action = action
+        self._countdown = list(range(count))
+
+    def passed(self) -> None:
+        if self._countdown.pop() == 0:
+            self._action()
+
+
+class Backlog:
+    """The progress of one native queue."""
+
+    __slots__ = ("checkpoints", "completed", "context", "detached", "kept", "stream", "tickets")
+
+    def __init__(self, context: Context, stream: int) -> None:
+        self.context = context
+        self.stream = stream
+        # A borrowed queue that was drained and handed back; its owner may have destroyed it.
+        self.detached = False
+        self.tickets = itertools.count(1)
+        self.completed = 0
+        # (ticket, start, end, object): the addresses are those of borrowed memory, else 0.
+        self.kept: deque[tuple[int, int, int, object]] = deque()
+        self.checkpoints: deque[tuple[int, Fence, Job | None]] = deque()
+
+    def advance(self, ticket: int) -> None:
+        """Note that the work before `ticket` has ended, and let go of what waited for it."""
+        if ticket > self.completed:
+            self.completed = ticket
+        if self.kept:
+            for _ in self._pop_passed(self.kept):
+                pass
+        if self.checkpoints:
+            for _, _, job in self._pop_passed(self.checkpoints):
+                if job is not None:
+                    job.passed()
+
+    def synchronize(self, timeout: float | None) -> bool:
+        """Wait at most `timeout` seconds for the work so far; return whether it has ended."""
+        ticket = next(self.tickets)
+        try:
+            if not (self.detached or self.context.driver.synchronize(self.stream, timeout)):
+                return False
+        except DeviceLostError:
+            self.advance(ticket)
+            raise
+        self.advance(ticket)
+        return True
+
+    def notify(self, job: Job) -> None:
+        """Pass `job` once the work so far has ended. If the driver cannot tell when, the job never runs."""
+        release(self._notify, job)
+
+    def _notify(self, job: Job) -> None:
+        try:
+            if not self.synchronize(_LAST_CHANCE_SECONDS if self.context.unattended else 0.0):
+                self.add_checkpoint(job)
+                return
+        except DeviceLostError:
+            pass
+        job.passed()
+
+    def add_checkpoint(self, job: Job | None = None) -> None:
+        """Record a point that `poll` can see pass, even if the queue is never idle."""
+        fence = Fence(self)
+        self.checkpoints.append((fence.ticket, fence, job))
+        _with_checkpoints[self] = None
+
+    def poll(self, timeout: float = 0.0) -> None:
+        """Advance past each checkpoint that has been reached."""
+        while (head := _first(self.checkpoints)) is not None:
+            ticket, fence, _ = head
+            try:
+                if not self.context.driver.synchronize_event(fence.handle, timeout):
+                    return
+            except DeviceLostError:
+                pass
+            except Error:
+                return
+            self.advance(ticket)
+
+    def _pop_passed(self, entries: deque[Any]) -> Iterator[Any]:
+        while (head := _first(entries)) is not None and head[0] <= self.completed:
+            try:
+                entries.remove(head)
+            except (ValueError, IndexError):
+                continue
+            yield head
+        if entries is self.checkpoints and not entries:
+            _with_checkpoints.pop(self, None)
+            if entries:
+                _with_checkpoints[self] = None
+
+
+def _first(entries: deque[Any]) -> Any:
+    try:
+        return entries[0] if entries else None
+    except IndexError:
+        return None
+
+
+def reap() -> None:
+    """Run the deferred cleanup that has become due, on any engine. Does not block."""
+    if _with_checkpoints:
+        for backlog in _with_checkpoints.copy():
+            if not backlog.context.forked:
+                backlog.poll()
+
+
+def drain(context: Context) -> None:
+    """Wait for all deferred cleanup on `context`, that of dead queues included, and run it."""
+    for backlog in _with_checkpoints.copy():
+        while backlog.context is context and backlog.checkpoints:
+            backlog.poll(0.05)

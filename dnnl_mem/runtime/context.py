@@ -1,0 +1,75 @@
+"""An open driver, and the rules for cleaning up on it.
+
+Invariants:
+
+- Whatever owns a native resource holds its `Context`, so the driver closes last.
+- A finalizer's arguments are rooted until it has run. They hold what the cleanup needs, and never lead
+  back to the dying object. That fixes the order of teardown, even within a garbage cycle.
+- Finalizers do nothing at exit or in a forked child, and never raise.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import weakref
+from collections.abc import Callable
+
+from dnnl_mem.drivers.base import Driver
+from dnnl_mem.errors import DeviceLostError, Error, UnsupportedError
+from dnnl_mem.runtime import fork
+
+_log = logging.getLogger("dnnl_mem")
+
+
+def release(call: Callable[..., object], *args: object) -> None:
+    """Make a driver call that gives something back. Nobody could act on its failure, so that is logged."""
+    for last_try in (False, True):
+        try:
+            call(*args)
+        except DeviceLostError:
+            return
+        except Error as error:
+            if last_try:
+                _log.warning("could not release a native resource: %s", error)
+        else:
+            return
+
+
+class Context:
+    """Keeps a driver open for as long as anything needs it."""
+
+    __slots__ = ("__weakref__", "driver", "forked", "unattended")
+
+    def __init__(self, driver: Driver, owner: object = None) -> None:
+        self.driver = driver
+        self.forked = False
+        # The engine is closed or gone, so no later call can be counted on to finish deferred cleanup.
+        self.unattended = False
+        weakref.finalize(self, _close, driver, os.getpid(), owner).atexit = False
+        fork.watch(self)
+
+    def finalize(self, target: object, cleanup: Callable[..., object], *args: object) -> Callable[[], object]:
+        """Run `cleanup(*args)` once: when `target` dies, or when the result is called."""
+        finalizer = weakref.finalize(target, self._unless_forked, cleanup, args)
+        finalizer.atexit = False
+        return finalizer
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise UnsupportedError(
+                f"this {self.driver.info.name} engine was inherited through fork and cannot be used; start "
+                "workers with multiprocessing's 'spawn' method and create an engine in each"
+            )
+
+    def _unless_forked(self, cleanup: Callable[..., object], args: tuple[object, ...]) -> None:
+        if not self.forked:
+            cleanup(*args)
+
+    def _after_fork(self) -> None:
+        self.forked = not self.driver.traits.survives_fork
+
+
+def _close(driver: Driver, pid: int, owner: object) -> None:
+    if driver.traits.survives_fork or os.getpid() == pid:
+        release(driver.close)

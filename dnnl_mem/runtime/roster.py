@@ -1,0 +1,28 @@
+"""A weak collection that needs no lock."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Roster(Generic[T]):
+    """Live objects in the order they were added.
+
+    Unlike `WeakSet`, it may be iterated while other threads add to it, and forgetting a member runs no
+    Python code, so it cannot swallow a Ctrl-C.
+    """
+
+    __slots__ = ("_members",)
+
+    def __init__(self) -> None:
+        self._members: dict[weakref.ref[T], None] = {}
+
+    def add(self, member: T) -> None:
+        self._members[weakref.ref(member, self._members.pop)] = None
+
+    def __iter__(self) -> Iterator[T]:
+        return (member for watch in self._members.copy() if (member := watch()) is not None)
