@@ -1,0 +1,42 @@
+"""How one kind of memory is pooled, and where it comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.pool.ledger import Ledger
+from dnnl_mem.runtime.context import Context
+
+MIB = 1 << 20
+MIN_ALIGNMENT = 64
+GRANULE = 256
+"""Blocks are multiples of it, which gives CUDA libraries the alignment that `cudaMalloc` would."""
+
+
+class Policy(NamedTuple):
+    """The settings of `Pool` as they apply to one kind. `None` leaves the choice to us."""
+
+    max_poolable: int | None = None
+    min_slab: int | None = None
+    capacity: int | None = None
+    max_idle: int | None = None
+    paged: bool = False
+
+    @property
+    def acts_on_free(self) -> bool:
+        """Whether memory may have to go back to the driver as soon as a block is dropped."""
+        return (self.max_poolable, self.capacity, self.max_idle) != (None, None, None)
+
+
+class Supply(NamedTuple):
+    """A source of segments, and the ledger that they are charged to."""
+
+    context: Context
+    kind: Kind
+    ledger: Ledger
+    allocate: Callable[[int], int]
+    free: Callable[[int], object]
+    alignment: int = MIN_ALIGNMENT
+    granularity: int = 1

@@ -1,0 +1,162 @@
+"""Growing a heap by segments, each one driver allocation.
+
+Invariants:
+
+- `owned` is the truth; the arenas and the idle table are derived from it and the heap's blocks.
+- Requests are kept apart in bands of size. A small block that lives long would otherwise pin a huge
+  segment, which is most of what a caching allocator wastes.
+- A segment is forgotten before it is freed, and freed only once the given queues have passed.
+"""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.pool.arena import Arena, round_up
+from dnnl_mem.pool.policy import MIB, Policy, Supply
+from dnnl_mem.runtime.context import release
+from dnnl_mem.runtime.queue import Queue, after
+
+DEDICATED = -1
+"""The band of a segment that serves one block and is freed with it."""
+
+_BANDS = (MIB, 16 * MIB, 128 * MIB, 1024 * MIB)
+_SLAB = 2 * MIB
+# A new device segment is at least this share of the heap, which keeps the number of segments logarithmic.
+_GROWTH_SHARE = 32
+# Idle segments are given up before growing past this multiple of the peak in use.
+_TOLERATED_WASTE = 1.18
+
+_log = logging.getLogger("dnnl_mem.pool")
+
+
+class Segments:
+    def __init__(self, supply: Supply, policy: Policy) -> None:
+        self._supply = supply
+        self._policy = policy
+        self.owned: dict[int, tuple[int, int]] = {}  # address -> (size, band)
+        self.rebuild([])
+
+    def rebuild(self, used: list[tuple[int, int]]) -> None:
+        self._arenas: defaultdict[int, Arena] = defaultdict(Arena)
+        self._bases = sorted(self.owned)
+        self.idle: dict[int, int] = {}
+        self.idle_bytes = 0
+        self._idle_count: Counter[int] = Counter()
+        self._emptied: list[int] = []
+        self.reserved = sum(size for size, _ in self.owned.values())
+        for base, (size, band) in self.owned.items():
+            self._arenas[band].walls.add(base)
+            self._arenas[band].give_around(base, size, used)
+            self._note_if_idle(base)
+
+    @property
+    def largest_free(self) -> int:
+        return max((arena.largest for band, arena in self._arenas.items() if band != DEDICATED), default=0)
+
+    def contains(self, address: int) -> bool:
+        at = bisect_right(self._bases, address) - 1
+        return at >= 0 and address < self._bases[at] + self.owned[self._bases[at]][0]
+
+    def take(self, size: int, alignment: int, any_band: bool = False) -> tuple[int, int] | None:
+        """Return a free block's address and band, or `None`."""
+        for band in range(len(_BANDS) + 1) if any_band else (bisect_left(_BANDS, size),):
+            address = self._arenas[band].take(size, alignment)
+            if address is not None:
+                if self.idle:
+                    self._note_in_use(self._bases[bisect_right(self._bases, address) - 1])
+                return address, band
+        return None
+
+    def give(self, address: int, size: int, band: int) -> None:
+        start = self._arenas[band].give(address, size)
+        if start in self.owned:
+            self._note_if_idle(start)
+
+    def grow(self, size: int, alignment: int, *, dedicated: bool, exact: bool) -> tuple[int, int]:
+        """Take a new segment and return a block in it. `exact` asks for no more than the block needs."""
+        supply = self._supply
+        band = DEDICATED if dedicated else bisect_left(_BANDS, size)
+        total = size + max(0, alignment - supply.alignment)
+        if not (dedicated or exact):
+            total = self._generous_size(total, band)
+        total = round_up(total, supply.granularity)
+        base = supply.ledger.acquire(supply.kind, total, supply.allocate)
+        self.owned[base] = (total, band)
+        self.reserved += total
+        insort(self._bases, base)
+        arena, address = self._arenas[band], round_up(base, alignment)
+        arena.walls.add(base)
+        arena.give_around(base, total, [(address, size)])
+        _log.debug("took a %s segment of %d bytes at %#x", supply.kind, total, base)
+        return address, band
+
+    def make_way(self, size: int, peak: int, queues: Sequence[Queue]) -> None:
+        """Before growing by `size`, free idle segments (largest first) that would only be waste."""
+        if self._policy.capacity is not None:
+            return
+        allowed = max(peak * _TOLERATED_WASTE, peak + 2 * _SLAB) - size
+        if self.reserved > allowed:
+            for base in sorted(self.idle, key=self.idle.__getitem__, reverse=True):
+                self._free(base, queues)
+                if self.reserved <= allowed:
+                    break
+
+    def enforce(self, idle_allowed: float, queues: Sequence[Queue]) -> None:
+        """Free the segments that have just emptied, where the policy keeps no more of them."""
+        capacity = self._policy.capacity
+        while self._emptied:
+            base = self._emptied.pop()
+            if base in self.idle:
+                size, band = self.owned[base]
+                full = capacity is not None and self._idle_count[size] > capacity
+                if band == DEDICATED or full or self.idle_bytes > idle_allowed:
+                    self._free(base, queues)
+
+    def release_idle(self, queues: Sequence[Queue]) -> None:
+        for base in list(self.idle):
+            self._free(base, queues)
+
+    def _generous_size(self, size: int, band: int) -> int:
+        if self._policy.min_slab is not None:
+            return max(size, self._policy.min_slab)
+        headroom = 0
+        if self._supply.kind is Kind.DEVICE and band < len(_BANDS) and self._policy.capacity is None:
+            headroom = min(self.reserved // _GROWTH_SHARE, 2 * _BANDS[band])
+        generous = round_up(max(size, headroom), _SLAB)
+        ceiling = self._supply.context.driver.info.max_allocation
+        return generous if ceiling is None or generous <= ceiling else size
+
+    def _note_if_idle(self, base: int) -> None:
+        size, band = self.owned[base]
+        if self._arenas[band].size_at.get(base) == size:
+            self.idle[base] = size
+            self.idle_bytes += size
+            self._idle_count[size] += 1
+            if self._policy.acts_on_free:
+                self._emptied.append(base)
+
+    def _note_in_use(self, base: int) -> None:
+        if size := self.idle.pop(base, 0):
+            self.idle_bytes -= size
+            self._idle_count[size] -= 1
+
+    def _free(self, base: int, queues: Sequence[Queue]) -> None:
+        size, band = self.owned.pop(base)
+        after(queues, partial(_free_segment, self._supply, base, size))
+        self.reserved -= size
+        del self._bases[bisect_left(self._bases, base)]
+        self._note_in_use(base)
+        self._arenas[band].cut(base, base, size)
+        self._arenas[band].walls.remove(base)
+
+
+def _free_segment(supply: Supply, base: int, size: int) -> None:
+    release(supply.free, base)
+    supply.ledger.refund(supply.kind, size)
+    _log.debug("freed a %s segment of %d bytes at %#x", supply.kind, size, base)

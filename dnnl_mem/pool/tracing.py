@@ -1,0 +1,126 @@
+"""Following allocations as they happen: into a log, or into a timeline for Perfetto."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TextIO
+
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.pool.ledger import Ledger
+from dnnl_mem.runtime.lease import Lease
+
+_log = logging.getLogger("dnnl_mem.pool")
+
+
+class _Use(NamedTuple):
+    pool: str
+    kind: Kind
+    address: int
+    nbytes: int
+    tag: str | None
+    call_site: str | None
+
+
+class _Follower:
+    """Calls `_changed` when a lease begins and when it ends."""
+
+    def __init__(self) -> None:
+        self._watches: set[weakref.ref[Lease]] = set()
+
+    def allocated(self, lease: Lease, pool: str) -> None:
+        block = lease.block
+        use = _Use(pool, lease.origin.kind, block.address, block.nbytes, block.tag, block.site)
+        self._watches.add(weakref.ref(lease, partial(self._dropped, use)))
+        self._changed(use, True)
+
+    def stop(self) -> None:
+        self._watches.clear()
+
+    def _dropped(
+        self, use: _Use, watch: weakref.ref[Lease], finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        self._watches.discard(watch)
+        if not finalizing():
+            self._changed(use, False)
+
+    def _changed(self, use: _Use, began: bool) -> None:
+        raise NotImplementedError
+
+
+class Tracer(_Follower):
+    """Level 1 logs the settings, 2 adds totals when the engine closes, 3 each allocation and free."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__()
+        self._level = level
+        self._totals: Counter[tuple[str, Kind, bool]] = Counter()
+        # Whoever sets the variable expects output, with or without having configured logging.
+        if _log.level == logging.NOTSET:
+            _log.setLevel(logging.DEBUG if level >= 3 else logging.INFO)
+        if not _log.hasHandlers():
+            _log.addHandler(logging.StreamHandler())
+
+    def summarize(self, total: Ledger) -> None:
+        if self._level < 2:
+            return
+        for pool, kind in sorted({key[:2] for key in self._totals}):
+            counts = self._totals[pool, kind, True], self._totals[pool, kind, False]
+            _log.info("%s, %s memory: %d allocations, %d frees", pool, kind, *counts)
+        for kind, peak in total.peak.items():
+            _log.info("peak reserved %s memory: %d bytes", kind, peak)
+
+    def _changed(self, use: _Use, began: bool) -> None:
+        self._totals[use.pool, use.kind, began] += 1
+        if self._level >= 3:
+            verb = "allocated" if began else "freed"
+            _log.debug(
+                "%s %s %d %s bytes at %#x, tag %r", use.pool, verb, use.nbytes, use.kind, use.address, use.tag
+            )
+
+
+class Timeline(_Follower):
+    """Collects allocations, and writes them in the Trace Event format."""
+
+    def __init__(self, device: str, total: Ledger) -> None:
+        super().__init__()
+        self._device = device
+        self._total = total
+        self._changes: list[tuple[int, _Use, bool, int]] = []
+
+    def write(self, file: TextIO) -> None:
+        import json
+
+        file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')
+        for number, event in enumerate(self._events()):
+            file.write((",\n" if number else "") + json.dumps(event))
+        file.write("\n]}\n")
+
+    def _changed(self, use: _Use, began: bool) -> None:
+        self._changes.append((time.monotonic_ns(), use, began, self._total.reserved[use.kind]))
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        track = {"pid": os.getpid(), "tid": 0}
+        yield {**track, "ph": "M", "name": "process_name", "args": {"name": f"dnnl_mem {self._device}"}}
+        requested: Counter[Kind] = Counter()
+        unfinished: dict[int, dict[str, Any]] = {}
+        for number, (when, use, began, reserved) in enumerate(self._changes):
+            now = {**track, "ts": when / 1000}
+            if began:
+                name = use.tag if use.tag is not None else use.pool
+                unfinished[id(use)] = span = {**track, "cat": use.kind, "id": number, "name": name}
+                yield {**span, **now, "ph": "b", "args": {**use._asdict(), "address": hex(use.address)}}
+            else:
+                yield {**unfinished.pop(id(use)), **now, "ph": "e"}
+            requested[use.kind] += use.nbytes if began else -use.nbytes
+            counters = {"requested": requested[use.kind], "reserved": reserved}
+            yield {**now, "ph": "C", "name": f"{use.kind} bytes", "args": counters}
+        end = time.monotonic_ns() / 1000
+        for span in unfinished.values():
+            yield {**span, "ph": "e", "ts": end}
