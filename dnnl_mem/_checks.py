@@ -1,0 +1,124 @@
+"""Checking arguments at the public boundary. ctypes would silently wrap what these refuse."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.errors import InvalidArgumentError
+
+MAX_SIZE = (1 << 63) - 1
+MAX_ALIGNMENT = 64 << 10
+_MAX_DIMENSIONS = 64
+_KINDS: dict[str, Kind] = {kind.value: kind for kind in Kind}
+
+
+def integer(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+
+
+def size(value: Any, name: str) -> int:
+    number = integer(value, name)
+    if not 0 <= number <= MAX_SIZE:
+        raise InvalidArgumentError(f"{name} must be from 0 to 2**63 - 1, not {shown(number)}")
+    return number
+
+
+def optional_size(value: Any, name: str) -> int | None:
+    return None if value is None else size(value, name)
+
+
+def handle(value: Any, name: str) -> int:
+    number = integer(value, name)
+    if not 0 <= number < 1 << 64:
+        raise InvalidArgumentError(f"{name} must be from 0 to 2**64 - 1, not {shown(number)}")
+    return number
+
+
+def alignment(value: Any) -> int:
+    number = integer(value, "alignment")
+    if not 0 <= number <= MAX_ALIGNMENT or number & (number - 1):
+        raise InvalidArgumentError(
+            f"alignment must be 0 or a power of two up to {MAX_ALIGNMENT}, not {shown(number)}"
+        )
+    return number
+
+
+def kind(value: Any) -> Kind:
+    if not isinstance(value, str):
+        raise TypeError(f"kind must be a string or a Kind, not {type(value).__name__}")
+    try:
+        return _KINDS[value]
+    except KeyError:
+        raise InvalidArgumentError(f"kind must be 'host', 'device' or 'shared', not {value[:80]!r}") from None
+
+
+def flag(value: Any, name: str) -> bool:
+    if value is True or value is False:
+        return value
+    if not (isinstance(value, int | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
+def instance(value: Any, expected: type, name: str) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+
+
+def shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
+    """The shape, with any -1 filled in, whose items cover exactly `nbytes`."""
+    if value is None and nbytes % itemsize == 0:
+        return (nbytes // itemsize,)
+    if type(value) is tuple and len(value) <= _MAX_DIMENSIONS:
+        covered = itemsize
+        for extent in value:
+            if type(extent) is not int or extent <= 0:
+                break
+            covered *= extent
+        else:
+            if covered == nbytes:
+                return value
+    return _general_shape(-1 if value is None else value, itemsize, nbytes)
+
+
+def _general_shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
+    if isinstance(value, str | bytes):
+        raise TypeError(f"shape must be an integer or a sequence of integers, not {type(value).__name__}")
+    scalar = not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+    if not scalar and len(value) > _MAX_DIMENSIONS:
+        raise InvalidArgumentError(f"a shape has at most {_MAX_DIMENSIONS} dimensions, not {len(value)}")
+    extents = [integer(extent, "each dimension of a shape") for extent in ([value] if scalar else value)]
+    text = f"({', '.join(map(shown, extents))})"
+    if min(extents, default=0) < -1 or extents.count(-1) > 1:
+        raise InvalidArgumentError(f"shape {text} may hold one -1 and no other negative number")
+    known = nonzero = itemsize
+    for extent in extents:
+        known *= abs(extent)
+        nonzero *= abs(extent) or 1
+    if -1 in extents and known and nbytes % known == 0:
+        extents[extents.index(-1)] = nbytes // known
+        known = nbytes
+    if known != nbytes or -1 in extents or nonzero > MAX_SIZE:
+        raise InvalidArgumentError(
+            f"shape {text} of {itemsize}-byte items does not cover the storage's {nbytes} bytes exactly; "
+            "change the shape or dtype, or take a sub_storage"
+        )
+    return tuple(extents)
+
+
+def shown(value: object) -> str:
+    # Python refuses to print an integer of thousands of digits.
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"a number of {value.bit_length()} bits"
+    return str(value)[:80]

@@ -1,0 +1,107 @@
+"""Element types: NumPy's own, and the narrow floats that it lacks.
+
+Without `ml_dtypes`, a narrow float is an unsigned dtype that carries its real name as metadata.
+"""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import Any
+
+import numpy as np
+
+from dnnl_mem.errors import InvalidArgumentError
+
+DType = np.dtype[Any]
+
+NARROW_FLOATS = {
+    "bfloat16": 2,
+    "float8_e3m4": 1,
+    "float8_e4m3": 1,
+    "float8_e4m3b11fnuz": 1,
+    "float8_e4m3fn": 1,
+    "float8_e4m3fnuz": 1,
+    "float8_e5m2": 1,
+    "float8_e5m2fnuz": 1,
+    "float8_e8m0fnu": 1,
+}
+_PACKED = re.compile(r"u?int[124]|float[46]_\w+")
+_METADATA_KEY = "dnnl_mem"
+_CACHE_LIMIT = 256
+
+# Keyed by names and scalar types only: dtypes that differ in metadata compare equal.
+_resolved: dict[object, DType] = {}
+
+
+def resolve(spec: Any) -> DType:
+    """The dtype that `spec` means, if memory can hold it."""
+    if type(spec) is type or type(spec) is str:
+        dtype = _resolved.get(spec)
+        if dtype is None:
+            dtype = checked(_from_name(spec) if type(spec) is str else np.dtype(spec))
+            if len(_resolved) < _CACHE_LIMIT:
+                _resolved[spec] = dtype
+        return dtype
+    if spec is None:
+        raise TypeError("dtype must be a NumPy dtype or a name such as 'float32', not None")
+    return checked(np.dtype(spec))
+
+
+def checked(dtype: DType) -> DType:
+    if dtype.isbuiltin == 1 and dtype.kind in "fiubc":
+        return dtype
+    if dtype.hasobject:
+        raise InvalidArgumentError(f"dtype {dtype} holds Python objects, which cannot live in device memory")
+    if dtype.itemsize == 0 or dtype.subdtype is not None:
+        raise InvalidArgumentError(f"dtype {dtype} is not one item of a fixed size; use a shape instead")
+    _refuse_packed(dtype.name)
+    return dtype
+
+
+def name_of(dtype: DType) -> str:
+    """The type's name, such as `"bfloat16"` even where unsigned bits stand in for it."""
+    metadata: dict[str, str] = dict(dtype.metadata or {})
+    return metadata.get(_METADATA_KEY, dtype.name)
+
+
+def is_stand_in(dtype: DType) -> bool:
+    return dtype.metadata is not None and _METADATA_KEY in dtype.metadata
+
+
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def require_same(dst: DType, src: DType) -> None:
+    """Raise unless the two are equal, byte order aside. Bare unsigned bits match any stand-in."""
+    differ = is_stand_in(dst) and is_stand_in(src) and name_of(dst) != name_of(src)
+    if differ or (dst != src and native(dst) != native(src)):
+        raise InvalidArgumentError(
+            f"cannot copy {_shown(src)} into {_shown(dst)}: a copy never casts; convert with astype() first"
+        )
+
+
+def _shown(dtype: DType) -> str:
+    return name_of(dtype) if is_stand_in(dtype) else str(dtype)
+
+
+def _from_name(name: str) -> DType:
+    _refuse_packed(name)
+    if name not in NARROW_FLOATS:
+        try:
+            return np.dtype(name)
+        except (TypeError, ValueError, SyntaxError):
+            raise InvalidArgumentError(
+                f"unknown dtype {name[:80]!r}; use a NumPy name or one of {', '.join(NARROW_FLOATS)}"
+            ) from None
+    try:
+        real: DType = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        return np.dtype(f"u{NARROW_FLOATS[name]}", metadata={_METADATA_KEY: name})
+    return real
+
+
+def _refuse_packed(name: str) -> None:
+    if _PACKED.fullmatch(name):
+        raise InvalidArgumentError(f"{name} is narrower than a byte; pack it and move it as uint8")

@@ -1,0 +1,414 @@
+"""The engine: one device in one context, and the source of all storages on it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from dnnl_mem import _checks, _dtypes
+from dnnl_mem._core import Core
+from dnnl_mem.drivers import registry
+from dnnl_mem.drivers.base import DeviceInfo, Driver, Kind, NativeHandles
+from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
+from dnnl_mem.map_manager import MapManager
+from dnnl_mem.memory_pool import PointerInfo, Pool
+from dnnl_mem.pool import report
+from dnnl_mem.pool.allocator import Allocator, PoolHeap
+from dnnl_mem.pool.pools import Observer, Pools
+from dnnl_mem.pool.report import BlockInfo, CallSites, Stats
+from dnnl_mem.pool.tracing import Timeline
+from dnnl_mem.runtime import backlog, fork
+from dnnl_mem.runtime.lease import Lease
+from dnnl_mem.storage import MemoryStorage, bind
+from dnnl_mem.stream import Stream
+from dnnl_mem.transfer import host
+from dnnl_mem.transfer.mover import Mover
+from dnnl_mem.transfer.region import Region
+from dnnl_mem.view import TensorView
+
+__all__ = ["Engine"]
+
+_DEFAULT_STAGING_LIMIT = 1 << 30
+_NATURAL = 0
+_new = object.__new__
+
+
+class Engine:
+    """A device to allocate memory on.
+
+    `device` is `"level_zero"`, `"cuda"`, `"ascend"`, `"cpu"` or `"sim"`, with an optional `:index`, or a
+    `SimulatedDevice`. `None` takes `DNNL_MEM_DEVICE`, else the best device present. A named device that is
+    missing raises `DeviceNotFoundError`. `staging_limit` caps the pinned bytes held for maps and transfers.
+    `share_context` puts this device in another engine's Level Zero context.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_core",
+        "_info",
+        "_map_manager",
+        "_open",
+        "_service",
+        "_shortcuts",
+        "_shut_down",
+        "_total",
+    )
+
+    _open: Core | None
+    """The engine's own reference to its core, which `close` drops."""
+    _core: Callable[[], Core | None]
+    _service: Callable[[], Stream | None]
+    _shut_down: Callable[[], object]
+    _shortcuts: dict[str, PoolHeap]
+    """By kind, the heaps that serve `allocate` with default arguments while nothing observes it."""
+
+    def __init__(
+        self,
+        device: Any = None,
+        *,
+        staging_limit: int = _DEFAULT_STAGING_LIMIT,
+        share_context: Engine | None = None,
+    ) -> None:
+        staging_limit = _checks.size(staging_limit, "staging_limit")
+        share = None
+        if share_context is not None:
+            _checks.instance(share_context, Engine, "share_context")
+            share = share_context._open_core().driver
+        self._start(registry.open_device(device, share), staging_limit, None)
+
+    @classmethod
+    def from_native(
+        cls, backend: str, *, context: int, device: int, driver: int | None = None, owner: object = None
+    ) -> Engine:
+        """Borrow a framework's context, which we never destroy. `owner` is kept alive while we need it."""
+        _checks.instance(backend, str, "backend")
+        context, device = _checks.handle(context, "context"), _checks.handle(device, "device")
+        driver = None if driver is None else _checks.handle(driver, "driver")
+        engine = cls.__new__(cls)
+        module = registry.load(backend.strip().lower())
+        engine._start(module.adopt_device(context, device, driver), _DEFAULT_STAGING_LIMIT, owner)
+        return engine
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self._info
+
+    @property
+    def native(self) -> NativeHandles:
+        """The native `context`, `device` and `driver`, as integers. The engine keeps owning them."""
+        return self._remaining_core().driver.native
+
+    @property
+    def service_stream(self) -> Stream:
+        """The stream that orders work for which no other was named."""
+        stream = self._service()
+        if stream is None:
+            # Held weakly, so that an engine is in no cycle and goes with its last reference.
+            stream = Stream._over(self, self._remaining_core().service, False)
+            self._service = weakref.ref(stream)
+        return stream
+
+    @property
+    def map_manager(self) -> MapManager:
+        return self._map_manager
+
+    @property
+    def default_pool(self) -> Pool:
+        """The pool of every kind that `allocate` uses unless given another."""
+        return Pool._of(self, self._remaining_core().default_pool)
+
+    @property
+    def device_read_only_pool(self) -> Pool:
+        """The engine's pool for shared memory that kernels only read."""
+        return Pool._of(self, self._remaining_core().read_only_pool)
+
+    def allocate(
+        self,
+        nbytes: int,
+        kind: str = "device",
+        *,
+        alignment: int = _NATURAL,
+        stream: Stream | None = None,
+        pool: Pool | None = None,
+        shareable: bool = False,
+        tag: str | None = None,
+    ) -> MemoryStorage:
+        """A new storage with undefined contents, which the caller owns. Size 0 gives a null storage.
+
+        The memory may be used at once in the order of `stream`, by default the service stream. `alignment`
+        is 0 (at least 64) or a power of two up to 64 KiB. `shareable` allows `export_ipc`; `tag` labels it
+        in snapshots and errors. Blocks only when the pool has to move or reclaim memory.
+        """
+        plain = (
+            stream is None and pool is None and tag is None and shareable is False and alignment is _NATURAL
+        )
+        if plain and type(nbytes) is int and 0 < nbytes < 0x3FFFFFFF:
+            try:
+                lease = self._shortcuts[kind].take(nbytes)
+            except (KeyError, MemoryError):
+                lease = None
+            if lease is not None:
+                storage = _new(MemoryStorage)
+                storage._engine = self
+                storage._span = (lease, lease.block.address, nbytes, False)
+                return storage
+        nbytes, asked, alignment = (
+            _checks.size(nbytes, "nbytes"),
+            _checks.kind(kind),
+            _checks.alignment(alignment),
+        )
+        shareable = _checks.flag(shareable, "shareable")
+        if tag is not None:
+            _checks.instance(tag, str, "tag")
+        core = self._open_core()
+        allocator = self._allocator_of(pool)
+        queue = core.service if stream is None else core.queue_of(stream)
+        span = core.allocate(nbytes, asked, allocator, queue, alignment, shareable, tag)
+        if plain and nbytes and not core.pools.observers:
+            self._shortcuts[asked.value] = allocator.heap(span[0].origin.kind, queue)
+        return bind(self, span)
+
+    def wrap(
+        self, address: Any, nbytes: int | None = None, *, owner: object = None, host_accessible: bool = False
+    ) -> MemoryStorage:
+        """Borrow `nbytes` at an address, or a contiguous buffer, and detect the kind. Does not block.
+
+        The buffer, or `owner`, is kept alive for as long as the memory is in use. A raw address that the
+        driver does not know is touched only if `host_accessible` vouches for it. An address inside one of
+        this engine's allocations gives an alias of it.
+        """
+        core = self._open_core()
+        vouched = _checks.flag(host_accessible, "host_accessible")
+        if nbytes is not None:
+            return bind(
+                self,
+                core.wrap(_checks.handle(address, "address"), _checks.size(nbytes, "nbytes"), owner, vouched),
+            )
+        if isinstance(address, int | np.integer):
+            raise TypeError("wrapping an address needs its size: wrap(address, nbytes)")
+        array = host.contiguous(address, "wrap")
+        start = host.address_of(array) if array.nbytes else 0
+        return bind(
+            self, core.wrap(start, array.nbytes, (address, array, owner), True, not array.flags.writeable)
+        )
+
+    def pin(self, buffer: Any) -> MemoryStorage:
+        """A host storage over a contiguous buffer, registered in place so that it moves at full speed.
+
+        The storage keeps the buffer alive, and the registration ends with the last reference. Pins may
+        overlap or repeat.
+        """
+        core, array = self._open_core(), host.contiguous(buffer, "pin")
+        return bind(
+            self, core.pin(host.address_of(array), array.nbytes, (buffer, array), not array.flags.writeable)
+        )
+
+    def upload(
+        self,
+        array: Any,
+        kind: str = "device",
+        *,
+        stream: Stream | None = None,
+        pool: Pool | None = None,
+        tag: str | None = None,
+    ) -> TensorView:
+        """A view of new memory that holds the array's values, contiguous and in native byte order.
+
+        The copy is ordered on `stream`. The array is free to reuse on return; a large one blocks.
+        """
+        source = host.as_array(array, "array")[0] if isinstance(array, bytes) else np.asarray(array)
+        dtype = _dtypes.native(_dtypes.checked(source.dtype))
+        view = self.allocate(source.nbytes, kind, stream=stream, pool=pool, tag=tag).view(dtype, source.shape)
+        core, region = view._locate()
+        core.mover.upload(core.queue_for(region.lease, stream), region, source)
+        return view
+
+    def from_dlpack(self, x: Any, *, stream: Stream | None = None) -> TensorView:
+        """A view of a framework's tensor, with no copy, which keeps the tensor's memory alive.
+
+        The producer's queued work is ordered before `stream`, by default the service stream.
+        """
+        from dnnl_mem.interop.dlpack import import_region
+
+        core = self._open_core()
+        region = import_region(core, x, core.service if stream is None else core.queue_of(stream))
+        start, end = region.extent()
+        return TensorView(bind(self, (region.lease, start, end - start, region.read_only)), region)
+
+    def load_safetensors(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        kind: str = "device",
+        pool: Pool | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> dict[str, TensorView]:
+        """Load a safetensors file, a sharded checkpoint's index or its folder; block until it has arrived.
+
+        Each tensor is an allocation of its own, tagged with its name. `progress(done, total)` gets bytes,
+        on the calling thread.
+        """
+        from dnnl_mem.transfer import loading
+
+        core = self._open_core()
+        self._allocator_of(pool).resolve(_checks.kind(kind))
+        if progress is not None and not callable(progress):
+            raise TypeError(f"progress must be callable, not {type(progress).__name__}")
+        views: dict[str, TensorView] = {}
+
+        def place(name: str, nbytes: int, dtype: str, shape: tuple[int, ...]) -> Region:
+            views[name] = self.allocate(nbytes, kind, pool=pool, tag=name).view(dtype, shape)
+            return views[name]._region
+
+        try:
+            loading.load(core.mover, core.service, path, place, progress)
+        except BaseException:
+            views.clear()
+            raise
+        return views
+
+    def open_ipc(self, handle: Any) -> MemoryStorage:
+        """A storage over the memory that another process exported, valid for as long as it is referenced."""
+        from dnnl_mem.ipc.importing import open_handle
+
+        return bind(self, open_handle(self._open_core(), handle))
+
+    def pointer_info(self, address: int) -> PointerInfo:
+        """Describe an address: of the caller's own allocation, not the pool's segment, when it is ours."""
+        address, core = _checks.handle(address, "address"), self._remaining_core()
+        found = core.find(address) if address else True
+        if isinstance(found, Lease):
+            origin, block = found.origin, found.block
+            pool = Pool._of(self, origin.allocator) if isinstance(origin, PoolHeap) else None
+            device = None if origin.kind is Kind.HOST else self.info.name
+            return PointerInfo(
+                kind=origin.kind, base=block.address, nbytes=block.nbytes, device=device, pool=pool
+            )
+        if found:
+            return PointerInfo(kind=Kind.UNKNOWN, base=None, nbytes=None, device=None, pool=None)
+        return PointerInfo(**core.driver.query(address)._asdict(), pool=None)
+
+    def stats(self, kind: str = "device") -> Stats:
+        """The totals of one kind over all the engine's pools. Does not block."""
+        asked, core = _checks.kind(kind), self._core()
+        if core is None:
+            return report.stats((), self._total, asked)
+        core.context.check_process()
+        backlog.reap()
+        heaps, resolved = core.pools.heaps(), core.default_pool.resolve_for_stats(asked)
+        if resolved is Kind.HOST:
+            return report.stats(heaps, self._total, resolved, staging=core.mover.staging.reserved)
+        return report.stats(heaps, self._total, resolved, available=core.free_memory())
+
+    def snapshot(self) -> list[BlockInfo]:
+        """Every allocation that is not free, largest first, with what holds it. Does not block."""
+        if (core := self._core()) is None:
+            return []
+        core.context.check_process()
+        return report.snapshot(core.pools.heaps(), [*self._map_manager._open(), *core.holders])
+
+    def track_call_sites(self, enabled: bool = True) -> None:
+        """Start or stop noting the line that makes each allocation, for snapshots, timelines and errors."""
+        pools = self._open_core().pools
+        others = [observer for observer in pools.observers if not isinstance(observer, CallSites)]
+        self._observe(pools, [CallSites(), *others] if _checks.flag(enabled, "enabled") else others)
+
+    @contextlib.contextmanager
+    def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Record allocations and frees for the length of a `with` block, into a file that Perfetto opens."""
+        pools = self._open_core().pools
+        timeline = Timeline(self.info.name, pools.total)
+        with open(os.fspath(path), "w", encoding="utf-8") as file:
+            pools.introduce(timeline)
+            self._observe(pools, [*pools.observers, timeline])
+            try:
+                yield
+            finally:
+                self._observe(pools, [observer for observer in pools.observers if observer is not timeline])
+                timeline.stop()
+                timeline.write(file)
+
+    def trim(self) -> None:
+        """Give all idle memory, staging too, back to the driver. Blocks until the work on it has ended."""
+        if (core := self._core()) is not None:
+            core.context.check_process()
+            core.pools.trim()
+
+    def close(self) -> None:
+        """Wait for the engine's streams, free its caches, and refuse new storages, streams and pools.
+
+        Those that exist keep working, as do open maps; their memory goes to the driver when they do.
+        """
+        core = self._open
+        if core is None or core.context.forked:
+            return
+        for queue in core.queues.live():
+            if not (queue.borrowed and queue.abandoned):
+                with contextlib.suppress(DeviceLostError):
+                    queue.wait()
+        self._open = None
+        self._shortcuts.clear()
+        self._shut_down()
+        core.pools.settle()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.info.name} ({self.info.product}){'' if self._open else ', closed'}>"
+
+    def _start(self, driver: Driver, staging_limit: int, owner: object) -> None:
+        backlog.reap()
+        self._open = core = Core(driver, staging_limit, owner)
+        self._core = weakref.ref(core)
+        self._info = driver.info
+        self._total = core.pools.total
+        self._map_manager = MapManager(core)
+        self._service = type(None)
+        self._shortcuts = {}
+        self._shut_down = core.context.finalize(self, _shut_down, core.pools, core.mover)
+        fork.watch(self)
+
+    def _open_core(self) -> Core:
+        return self._usable(self._open)
+
+    def _remaining_core(self) -> Core:
+        return self._usable(self._core())
+
+    def _usable(self, core: Core | None) -> Core:
+        if core is None:
+            raise InvalidArgumentError(f"this {self.info.name} engine is closed; create a new one")
+        core.context.check_process()
+        return core
+
+    def _allocator_of(self, pool: Pool | None) -> Allocator:
+        if pool is None:
+            return self._open_core().default_pool
+        _checks.instance(pool, Pool, "pool")
+        if pool._engine is not self or pool._allocator.closed:
+            raise InvalidArgumentError(
+                f"{pool!r} is closed or belongs to another engine; use an open pool of this one"
+            )
+        return pool._allocator
+
+    def _observe(self, pools: Pools, observers: list[Observer]) -> None:
+        pools.observers = observers
+        self._shortcuts.clear()
+
+    def _after_fork(self) -> None:
+        self._shortcuts.clear()
+
+
+def _shut_down(pools: Pools, mover: Mover) -> None:
+    pools.context.unattended = True
+    pools.shut_down()
+    mover.staging.retire()
+    mover.pipeline.stop()

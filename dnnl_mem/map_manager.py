@@ -1,0 +1,336 @@
+"""Mapping memory into NumPy arrays, and keeping track of the maps that are open.
+
+    Mapping  ->  array  ->  _Map (the array's base)  ->  lease, staging
+
+Invariants:
+
+- A `_Map` never refers strongly to its array. Arrays are invisible to the cycle collector, so such a cycle
+  would never be freed; and the array's death is how we learn that a map was dropped while open.
+- An array cannot be revoked. So its `_Map` keeps the memory under it for as long as any slice lives: stale
+  after unmap, never dangling.
+- A map is open exactly while its claim is. The claim is released only after the edits have arrived.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from dnnl_mem._core import Core, check_writable
+from dnnl_mem._dtypes import DType
+from dnnl_mem.drivers.base import Direction, Kind
+from dnnl_mem.errors import Error, InvalidArgumentError, MapError, UnmappedWarning
+from dnnl_mem.runtime.claims import Claim
+from dnnl_mem.runtime.lease import Lease, Span
+from dnnl_mem.runtime.queue import Queue
+from dnnl_mem.transfer import host
+from dnnl_mem.transfer.host import Array
+from dnnl_mem.transfer.mover import Mover
+from dnnl_mem.transfer.region import Region
+
+__all__ = ["MapManager", "Mapping"]
+
+_UP, _DOWN, _UNKNOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST, Kind.UNKNOWN
+_WRITES = {"read": False, "read_write": True, "discard": True}
+
+
+def writes(access: Any) -> bool:
+    """Whether an access mode writes; raises if it is not one."""
+    if not isinstance(access, str):
+        raise TypeError(f"access must be a string, not {type(access).__name__}")
+    if access == "write":
+        raise InvalidArgumentError(
+            "access='write' is ambiguous: use 'read_write' to keep the bytes that you do not assign, "
+            "or 'discard' if you will assign them all"
+        )
+    if access not in _WRITES:
+        raise InvalidArgumentError(f"access must be 'read', 'read_write' or 'discard', not {access[:80]!r}")
+    return _WRITES[access]
+
+
+class _Map(Claim):
+    """The state of one map, and the base of its array."""
+
+    __slots__ = (
+        "__array_interface__",
+        "__weakref__",
+        "access",
+        "handle",
+        "image",
+        "lease",
+        "lock",
+        "queue",
+        "region",
+        "role",
+        "span",
+        "watch",
+    )
+
+    __array_interface__: dict[str, Any]
+    access: str
+    lease: Lease | None
+    role: str
+    span: Span | None
+    """The binding of the storage that was mapped, which may not be rebound meanwhile."""
+    region: Region | None
+    """What is mapped, unless it is simply the bytes of the claim."""
+    image: Lease | Array | None
+    """What stands in for the memory: pinned staging, a pageable array, or `None` for a direct map."""
+    queue: Queue | None
+    lock: threading.RLock
+    handle: ref[Mapping]
+    watch: ref[Array] | None
+
+    # Maps are built field by field, while their copy is in flight.
+    __init__ = object.__init__
+
+
+class Mapping:
+    """An open map of memory into a NumPy array; as a context manager it yields the array and unmaps.
+
+    Made by `MemoryStorage.map`, `TensorView.map` and `TensorView.map_rows`. It keeps the memory alive.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_manager", "_map")
+
+    _array: Array | None
+    _manager: MapManager
+    _map: _Map | None
+
+    def __init__(self) -> None:
+        raise TypeError("a Mapping is made by storage.map() or view.map()")
+
+    @property
+    def array(self) -> Array:
+        """The mapped array. After unmap it is read-only and may be stale, but it never dangles."""
+        if self._array is None:
+            raise MapError("this mapping has been unmapped; map the storage again")
+        return self._array
+
+    def unmap(self) -> None:
+        """End the map. Edits are copied back on the map's stream, and this blocks until they arrive.
+
+        A second call does nothing. If the copy fails or is interrupted the map stays open, with its
+        edits, for another try; our errors carry it as `.mapping`.
+        """
+        self._manager._close(self, True)
+
+    def __enter__(self) -> Array:
+        return self.array if self._array is None else self._array
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._manager._close(self, kind is None or (self._map is not None and self._map.access != "discard"))
+
+    def __repr__(self) -> str:
+        state, array = self._map, self._array
+        if state is None or array is None:
+            return "<Mapping, unmapped>"
+        how = "direct" if state.image is None else "staged"
+        return f"<Mapping {state.access} {array.dtype} {array.shape} at {state.start:#x}, {how}>"
+
+
+class MapManager:
+    """The open maps of one engine, as `engine.map_manager`."""
+
+    __slots__ = ("_claims", "_device", "_failed")
+
+    def __init__(self, core: Core) -> None:
+        # Not the core itself, which only open maps should keep from closing.
+        self._claims = core.claims
+        self._device = core.driver.info.name
+        self._failed: dict[Mapping, None] = {}
+
+    def mappings(self) -> list[Mapping]:
+        """The open mappings, oldest first."""
+        return [mapping for state in self._open() if (mapping := self._handle(state)) is not None]
+
+    def unmap(self, array: Array) -> None:
+        """End the mapping that gave `array`, as `Mapping.unmap` does; raise `MapError` if none is open."""
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"unmap takes the mapped array, not {type(array).__name__}")
+        state: object = array
+        while isinstance(state, np.ndarray):
+            state = state.base
+        mapping = self._handle(state) if isinstance(state, _Map) and state in self._claims.open else None
+        if mapping is None:
+            raise MapError("this array does not come from a map that is open on this engine")
+        if array.nbytes != mapping.array.nbytes or host.address_of(array) != host.address_of(mapping.array):
+            raise MapError("this is only a part of a mapped array; pass the whole array that map() gave")
+        mapping.unmap()
+
+    def __repr__(self) -> str:
+        return f"<MapManager of {self._device}, {len(self._claims.open)} open>"
+
+    def _open(self) -> list[_Map]:
+        return list(self._claims.open.copy())  # type: ignore[arg-type]
+
+    def _is_mapped(self, span: Span) -> bool:
+        return any(state.span is span for state in self._open())
+
+    def _map(
+        self,
+        span: Span,
+        dtype: DType,
+        shape: tuple[int, ...],
+        access: str,
+        stream: object,
+        region: Region | None = None,
+    ) -> Mapping:
+        """Map the bytes of `span`; or `region`, which is then not dense and lies within them."""
+        lease, address, nbytes, read_only = span
+        origin = lease.origin
+        core: Core = origin.core
+        queue = core.queue_for(lease, stream)
+        state = _Map()
+        state.writing = writing = True if access == "read_write" else writes(access)
+        if core.context.forked or lease.block.watch() is not lease or origin.kind is _UNKNOWN:
+            core.check_usable(lease, nbytes, "map")
+        if writing and (read_only or region is not None):
+            check_writable(region or Region.of_bytes(span), f"map for {access}")
+        if region is None:
+            state.start, state.end, state.offsets = address, address + nbytes, None
+        else:
+            footprint, nbytes = region.footprint(), region.nbytes
+            state.start, state.end = footprint.start, footprint.end
+            state.offsets, state.length = footprint.offsets, footprint.length
+        state.lease, state.span, state.role = lease, span, "map"
+        state.watch = state.image = None
+        strides, downloading = None, False
+        try:
+            core.claims.add(state)
+            if not nbytes:
+                pass
+            elif origin.maps_directly and (region is None or region.rows is None):
+                core.mover.wait_for_users(lease, queue)
+                if region is not None:
+                    address, strides = region.address, region.strides
+            elif region is None and (staging := core.mover.staging.take(nbytes)) is not None:
+                state.image = staging
+                core.mover.wait_for_users(lease, queue, False)
+                source, address = address, staging.block.address
+                if access != "discard":
+                    downloading = True
+                    core.driver.copy(queue.handle, address, source, nbytes, _DOWN)
+            else:
+                region = region or Region(lease, address, read_only, dtype, shape)
+                address, downloading = self._stage(state, region, queue, access != "discard")
+            # The download takes microseconds even when tiny, so the rest is built while it runs.
+            state.access, state.region, state.queue, state.lock = access, region, queue, threading.RLock()
+            state.__array_interface__ = host.interface(address, dtype, shape, strides, not writing)
+            array = np.asarray(state)
+            mapping = self._new_handle(state, array)
+            state.watch = ref(array, partial(_abandon, state))
+            if downloading:
+                queue.wait()
+            return mapping
+        except BaseException:
+            if state.image is not None:
+                queue.keep((state.image, lease))
+            state.watch = state.image = None
+            core.claims.discard(state)
+            raise
+
+    def _stage(self, state: _Map, region: Region, queue: Queue, download: bool) -> tuple[int, bool]:
+        """Give a map of any region an image; return its address, and whether a download is in flight."""
+        mover: Mover = region.lease.origin.core.mover
+        in_order = (
+            not (region.dense or region.lease.origin.maps_directly) and region.arrangement().is_identity
+        )
+        staging = mover.staging.take(region.nbytes) if in_order else None
+        mover.wait_for_users(region.lease, queue, False)
+        if staging is not None:
+            state.image = staging
+            if download:
+                mover.queue_staged(queue, region, staging.block.address, _DOWN)
+            return staging.block.address, download
+        state.image = image = np.empty(region.shape, region.dtype)
+        if download:
+            mover.download(queue, image, region)
+        return host.address_of(image), False
+
+    def _close(self, mapping: Mapping, write_back: bool) -> None:
+        state, array = mapping._map, mapping._array
+        if state is None or array is None or (lease := state.lease) is None:
+            return
+        core: Core = lease.origin.core
+        try:
+            if core.context.forked:
+                core.context.check_process()
+            with state.lock:
+                if state.watch is None:
+                    return
+                if write_back and state.writing and state.image is not None:
+                    self._write_back(core, state)
+                core.claims.remove(state)
+                state.watch = state.span = state.region = state.queue = None
+        except BaseException as error:
+            if state in core.claims.open:
+                self._failed[mapping] = None
+                if isinstance(error, Error):
+                    error.mapping = mapping
+            raise
+        mapping._map = mapping._array = None
+        array.setflags(write=False)
+        if self._failed:
+            self._failed.pop(mapping, None)
+        if state.image is None:
+            state.role = "mapped array"
+            core.holders.add(state)
+        else:
+            state.lease = None
+
+    def _write_back(self, core: Core, state: _Map) -> None:
+        image, region, queue = state.image, state.region, state.queue
+        assert queue is not None and image is not None
+        if queue.backlog.detached:
+            queue = core.service
+        try:
+            if not isinstance(image, Lease):
+                assert region is not None
+                core.mover.upload(queue, region, image)
+            elif region is None:
+                core.driver.copy(queue.handle, state.start, image.block.address, state.end - state.start, _UP)
+            else:
+                core.mover.queue_staged(queue, region, image.block.address, _UP)
+            queue.wait()
+        except BaseException:
+            queue.keep((image, state.lease))
+            raise
+
+    def _handle(self, state: _Map) -> Mapping | None:
+        """The map's `Mapping`: a new one if the user kept only the array. `None` while it opens or ends."""
+        watch = getattr(state, "watch", None)
+        array = None if watch is None else watch()
+        return None if array is None else state.handle() or self._new_handle(state, array)
+
+    def _new_handle(self, state: _Map, array: Array) -> Mapping:
+        mapping = object.__new__(Mapping)
+        mapping._manager, mapping._map, mapping._array = self, state, array
+        state.handle = ref(mapping)
+        return mapping
+
+
+def _abandon(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    """The last array of an open map has died. A finalizer never copies, so all it can do is tell."""
+    if finalizing() or state.lease is None:
+        return
+    core: Core = state.lease.origin.core
+    core.claims.discard(state)
+    state.watch = state.lease = state.span = state.region = state.image = state.queue = None
+    if state.writing and not core.context.forked:
+        warnings.warn(
+            f"a {state.access} map of {state.end - state.start} bytes was dropped without being unmapped, "
+            "so on a device its edits are lost; use 'with storage.map(...) as array' or call unmap()",
+            UnmappedWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,160 @@
+"""Pools of one's own, and the answer to `Engine.pointer_info`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
+
+import attrs
+
+from dnnl_mem import _checks
+from dnnl_mem._core import open_core
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.errors import InvalidArgumentError
+from dnnl_mem.pool import report
+from dnnl_mem.pool.allocator import Allocator, Settings
+from dnnl_mem.pool.report import Stats
+
+if TYPE_CHECKING:
+    from dnnl_mem.engine import Engine
+
+__all__ = ["PointerInfo", "Pool"]
+
+
+class Pool:
+    """A cache of driver memory, for `engine.allocate(..., pool=pool)`. It lives while any of its blocks do.
+
+    Sizes are bytes. A setting that is left out comes from `DNNL_MEM_POOL`, else from our defaults.
+
+    - `max_poolable`: larger requests go straight to the driver and back; 0 turns pooling off.
+    - `min_slab`: the least that is taken from the driver at a time.
+    - `capacity`: how many empty segments are kept of each size.
+    - `max_idle`: the most that is kept in empty segments and pages.
+    - `limit`: the most that the pool ever holds, all kinds together; past it, `OutOfMemoryError`.
+    - `zero_init`: each allocation is zeroed, in the order of its stream.
+    - `device_read_only`: tells the driver that kernels only read the pool's shared memory.
+    - `virtual_memory`: grow device memory by movable pages where the driver can, or never do. The first
+      three settings describe segments, and so rule it out.
+    - `options`: for the driver, which checks them. Ascend takes `memory_type` and `module_id`.
+    """
+
+    __slots__ = ("__weakref__", "_allocator", "_engine")
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        max_poolable: int | None = None,
+        min_slab: int | None = None,
+        capacity: int | None = None,
+        max_idle: int | None = None,
+        limit: int | None = None,
+        zero_init: bool = False,
+        device_read_only: bool = False,
+        virtual_memory: bool | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> None:
+        core = open_core(engine)
+        if options is not None:
+            _checks.instance(options, Mapping, "options")
+        settings = Settings(
+            max_poolable=_checks.optional_size(max_poolable, "max_poolable"),
+            min_slab=_checks.optional_size(min_slab, "min_slab"),
+            capacity=_checks.optional_size(capacity, "capacity"),
+            max_idle=_checks.optional_size(max_idle, "max_idle"),
+            limit=_checks.optional_size(limit, "limit"),
+            zero_init=_checks.flag(zero_init, "zero_init"),
+            device_read_only=_checks.flag(device_read_only, "device_read_only"),
+            virtual_memory=None if virtual_memory is None else _checks.flag(virtual_memory, "virtual_memory"),
+            options=core.driver.parse_options(options) if options else None,
+        )
+        if virtual_memory and (max_poolable, min_slab, capacity) != (None, None, None):
+            raise InvalidArgumentError(
+                "max_poolable, min_slab and capacity describe segments, which virtual_memory=True does not "
+                "use; leave out one or the other"
+            )
+        self._attach(engine, core.pools.create(settings))
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    @property
+    def name(self) -> str:
+        """What snapshots, logs and errors call this pool."""
+        return self._allocator.name
+
+    def stats(self, kind: str = "device") -> Stats:
+        """The totals of this pool alone. Does not block."""
+        allocator = self._allocator
+        allocator.context.check_process()
+        return report.stats(
+            allocator.heaps, allocator.ledger, allocator.resolve_for_stats(_checks.kind(kind))
+        )
+
+    def trim(self) -> None:
+        """Give this pool's idle memory back to the driver. Blocks until the work on that memory has ended."""
+        self._allocator.context.check_process()
+        if (core := self._engine._core()) is not None:
+            core.pools.trim(self._allocator.heaps)
+
+    def close(self) -> None:
+        """Trim, and refuse new allocations. Live blocks stay valid, and go to the driver when dropped.
+
+        The engine's own pools only trim, and stay open.
+        """
+        allocator = self._allocator
+        if allocator.closed or allocator.context.forked:
+            return
+        if not self._is_the_engines():
+            allocator.closed = True
+            allocator.retire()
+        if (core := self._engine._core()) is not None:
+            core.pools.settle(allocator.heaps)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        allocator = self._allocator
+        given = allocator.settings._asdict().items()
+        settings = "".join(
+            f", {name}={value}" for name, value in given if value is not Settings._field_defaults[name]
+        )
+        state = "closed" if allocator.closed else f"{allocator.ledger.reserved.total()} bytes reserved"
+        return f"<Pool {allocator.name!r} on {self._engine.info.name}{settings}, {state}>"
+
+    @classmethod
+    def _of(cls, engine: Engine, allocator: Allocator) -> Pool:
+        """The user's handle to a pool: the one they have, or a new one if they have dropped it."""
+        pool: Pool | None = allocator.handle()
+        if pool is None:
+            pool = cls.__new__(cls)
+            pool._attach(engine, allocator)
+        return pool
+
+    def _attach(self, engine: Engine, allocator: Allocator) -> None:
+        self._engine = engine
+        self._allocator = allocator
+        allocator.attach(self)
+        if not self._is_the_engines():
+            allocator.context.finalize(self, allocator.retire)
+
+    def _is_the_engines(self) -> bool:
+        core = self._engine._core()
+        return core is not None and self._allocator in (core.default_pool, core.read_only_pool)
+
+
+@attrs.frozen(kw_only=True)
+class PointerInfo:
+    """What an address belongs to. A field that does not apply, or that the driver cannot tell, is `None`."""
+
+    kind: Kind
+    base: int | None
+    nbytes: int | None
+    device: str | None
+    """The name of the device that owns device or shared memory."""
+    pool: Pool | None

@@ -1,0 +1,236 @@
+"""A range of memory on an engine: oneDNN's memory storage.
+
+A storage is only a binding: `_span`, one immutable tuple. Each operation reads it once, so a `close` or a
+rebind on another thread cannot pull the memory away half-way.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from dnnl_mem import _checks, _dtypes
+from dnnl_mem._core import Core, check_alive, contains
+from dnnl_mem._exchange import Exchangeable
+from dnnl_mem.drivers.base import Kind
+from dnnl_mem.errors import InvalidArgumentError, MapError
+from dnnl_mem.map_manager import Mapping
+from dnnl_mem.pool.allocator import PoolHeap
+from dnnl_mem.runtime.lease import Loan, Span
+from dnnl_mem.transfer.region import Region
+from dnnl_mem.view import TensorView
+
+if TYPE_CHECKING:
+    from dnnl_mem.engine import Engine
+    from dnnl_mem.ipc.handle import IpcHandle
+    from dnnl_mem.stream import Stream
+
+__all__ = ["MemoryStorage"]
+
+
+class MemoryStorage(Exchangeable):
+    """One reference to a range of memory, which lives until the last reference of any sort is gone.
+
+    Made by `Engine.allocate`, `wrap`, `pin` and `open_ipc`. An omitted `stream` is the one that the
+    storage was allocated on.
+    """
+
+    __slots__ = ("__weakref__", "_engine", "_span")
+
+    _engine: Engine
+    _span: Any
+    """A `Span`; once closed, `(None, 0, nbytes, kind)`."""
+
+    def __init__(self) -> None:
+        raise TypeError("a MemoryStorage is made by engine.allocate(), engine.wrap() or engine.pin()")
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    @property
+    def nbytes(self) -> int:
+        """The size that was asked for."""
+        return self._span[2]  # type: ignore[no-any-return]
+
+    @property
+    def kind(self) -> Kind:
+        lease, _, _, kind_when_closed = self._span
+        return kind_when_closed if lease is None else lease.origin.kind  # type: ignore[no-any-return]
+
+    @property
+    def data_handle(self) -> int:
+        """The address, or 0 if the storage is null. An address keeps nothing alive."""
+        return self._bound()[1]
+
+    @property
+    def is_null(self) -> bool:
+        return self._bound()[1] == 0
+
+    @property
+    def is_host_accessible(self) -> bool:
+        return self._bound()[0].origin.host_accessible
+
+    @property
+    def read_only(self) -> bool:
+        return self._bound()[3]
+
+    def sub_storage(self, offset: int, nbytes: int) -> MemoryStorage:
+        """A storage over `nbytes` of the same memory from `offset` on, which it keeps alive."""
+        lease, address, size, read_only = self._bound()
+        offset, nbytes = _checks.size(offset, "offset"), _checks.size(nbytes, "nbytes")
+        if offset + nbytes > size:
+            raise InvalidArgumentError(
+                f"{nbytes} bytes at offset {offset} do not fit in a storage of {size}; "
+                "their sum may be at most that"
+            )
+        return self._sibling((lease, address + offset, nbytes, read_only))
+
+    def clone(self) -> MemoryStorage:
+        """Another reference to the same bytes, as in oneDNN. For new memory, use `copy`."""
+        return self.sub_storage(0, self.nbytes)
+
+    def copy(self) -> MemoryStorage:
+        """New, writable memory of the same kind and pool, with equal bytes.
+
+        The copy is queued on this storage's stream, after the work on it so far, and does not block.
+        """
+        core, source = self._locate()
+        core.check_access(source, False, "copy")
+        origin, queue = source.lease.origin, core.queue_for(source.lease)
+        queue = core.service if queue.abandoned else queue
+        pool = (
+            origin.allocator
+            if isinstance(origin, PoolHeap) and not origin.allocator.closed
+            else core.default_pool
+        )
+        kind = Kind.HOST if origin.kind is Kind.UNKNOWN else origin.kind
+        duplicate = self._sibling(self._engine._open_core().allocate(source.nbytes, kind, pool, queue))
+        if source.nbytes:
+            for user in core.queues.users(source.lease):
+                user.lead(queue)
+            core.mover.copy(queue, Region.of_bytes(duplicate._span), source)
+        return duplicate
+
+    def set_data_handle(self, address: int, nbytes: int | None = None, *, owner: object = None) -> None:
+        """Rebind this storage alone to borrowed memory, as `Engine.wrap` would; refused while it is mapped.
+
+        The size stays unless `nbytes` is given; address 0 makes the storage null. An address inside the
+        memory that is bound now keeps that memory alive.
+        """
+        span = self._bound()
+        lease, _, size, read_only = span
+        core: Core = lease.origin.core
+        address = _checks.handle(address, "address")
+        if nbytes is None and address and span[1] == 0:
+            raise InvalidArgumentError("a null storage has no size to keep; give nbytes with the address")
+        nbytes = (size if address else 0) if nbytes is None else _checks.size(nbytes, "nbytes")
+        core.context.check_process()
+        if self._engine._map_manager._is_mapped(span):
+            raise MapError("cannot set the data handle of a storage while it is mapped; unmap it first")
+        origin = lease.origin
+        if not (address and contains(lease, address, max(nbytes, 1))):
+            self._span = core.wrap(address, nbytes, owner, vouched=False)
+        elif owner is not None and isinstance(origin, Loan):
+            owners = (owner, lease if origin.guarded else origin.owner)
+            self._span = core.borrow(
+                address, nbytes, origin.kind, owners, vouched=origin.host_accessible, read_only=read_only
+            )
+        else:
+            self._span = (lease, address, nbytes, read_only)
+
+    def map(
+        self,
+        dtype: Any = np.uint8,
+        shape: Any = None,
+        *,
+        access: str = "read_write",
+        stream: Stream | None = None,
+    ) -> Mapping:
+        """Map the storage into a NumPy array, until the `Mapping` is unmapped.
+
+        `access` is `"read"`, `"read_write"`, or `"discard"` for an array whose contents are undefined and
+        will all be assigned. Host-accessible memory is mapped in place; device memory is copied on `stream`.
+        Blocks until all work on the memory has ended. `shape` must cover the storage and may hold one -1.
+        """
+        span = self._span
+        if span[0] is None:
+            self._refuse()
+        dtype = _dtypes.resolve(dtype)
+        shape = _checks.shape(shape, dtype.itemsize, span[2])
+        return self._engine._map_manager._map(span, dtype, shape, access, stream)
+
+    def view(self, dtype: Any, shape: Any = None) -> TensorView:
+        """A typed view of the same memory, which it keeps alive. `shape` is as for `map`."""
+        lease, address, nbytes, read_only = self._bound()
+        dtype = _dtypes.resolve(dtype)
+        shape = _checks.shape(shape, dtype.itemsize, nbytes)
+        return TensorView(self, Region(lease, address, read_only, dtype, shape))
+
+    def use_on(self, stream: Stream) -> None:
+        """Declare that foreign kernels on `stream` use this memory; call it before launching them.
+
+        From then on maps and downloads wait for that stream, and the memory is not reused before the
+        stream has finished with it. Does not block.
+        """
+        lease = self._bound()[0]
+        lease.origin.core.queue_of(stream).declare(lease)
+
+    def export_ipc(self) -> IpcHandle:
+        """A picklable handle that `Engine.open_ipc` opens in another process of the same user.
+
+        The memory must come from `allocate(shareable=True)`. The handle keeps nothing alive: hold the
+        storage until it has been opened. Blocks until all work on the memory has ended.
+        """
+        from dnnl_mem.ipc.exporting import export
+
+        return export(self._bound())
+
+    def close(self) -> None:
+        """Drop this reference. Views, maps, other aliases and queued work keep the memory alive."""
+        self._span = (None, 0, self.nbytes, self.kind)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a storage cannot be pickled or copied this way; use export_ipc(), clone() or copy()")
+
+    def __repr__(self) -> str:
+        lease, address, nbytes, read_only = self._span
+        if lease is None:
+            state = "closed"
+        else:
+            tag = "" if lease.block.tag is None else f", tag {lease.block.tag!r}"
+            state = (f"at {address:#x}" if address else "null") + (", read-only" if read_only else "") + tag
+        return f"<MemoryStorage of {nbytes} {self.kind} bytes on {self._engine.info.name}, {state}>"
+
+    def _bound(self) -> Span:
+        span = self._span
+        if span[0] is None:
+            self._refuse()
+        check_alive(span[0])
+        return span  # type: ignore[no-any-return]
+
+    def _refuse(self) -> NoReturn:
+        raise InvalidArgumentError("this storage is closed; keep it open, or keep a clone()")
+
+    def _locate(self) -> tuple[Core, Region]:
+        span = self._span
+        if span[0] is None:
+            self._refuse()
+        return span[0].origin.core, Region.of_bytes(span)
+
+    def _sibling(self, span: Span) -> MemoryStorage:
+        return bind(self._engine, span)
+
+
+def bind(engine: Engine, span: Span) -> MemoryStorage:
+    storage = object.__new__(MemoryStorage)
+    storage._engine = engine
+    storage._span = span
+    return storage

@@ -1,0 +1,274 @@
+"""In-order queues of work, and events that mark a point in one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from dnnl_mem import _checks, _copying
+from dnnl_mem._copying import Side
+from dnnl_mem._core import Core, open_core
+from dnnl_mem._exchange import Exchangeable
+from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
+from dnnl_mem.pool.pools import Pools
+from dnnl_mem.runtime import backlog
+from dnnl_mem.runtime.backlog import Fence
+from dnnl_mem.runtime.queue import WAIT_SLICE_SECONDS, Queue
+from dnnl_mem.storage import MemoryStorage
+from dnnl_mem.transfer import host
+from dnnl_mem.transfer.region import Region, check_rows
+from dnnl_mem.view import TensorView
+
+if TYPE_CHECKING:
+    from dnnl_mem.engine import Engine
+
+__all__ = ["Event", "Stream"]
+
+
+class Event:
+    """A point in a stream's work, from `Stream.record`."""
+
+    __slots__ = ("_backlog", "_fence")
+
+    def __init__(self, queue: Queue) -> None:
+        self._backlog = queue.backlog
+        self._fence = Fence(queue.backlog)
+
+    def done(self) -> bool:
+        """Whether the work before the event has ended. Does not block."""
+        return self._reached(0.0)
+
+    def wait(self) -> None:
+        """Block until the work before the event has ended."""
+        while not self._reached(WAIT_SLICE_SECONDS):
+            pass
+
+    def __repr__(self) -> str:
+        return f"<Event on stream {self._backlog.stream:#x} of {self._backlog.context.driver.info.name}>"
+
+    def _reached(self, timeout: float) -> bool:
+        context = self._backlog.context
+        context.check_process()
+        if not context.driver.synchronize_event(self._fence.handle, timeout):
+            return False
+        self._backlog.advance(self._fence.ticket)
+        return True
+
+
+class Stream:
+    """An in-order queue of work on an engine.
+
+    Queued work keeps its memory alive. The order of *data* between two streams is the caller's to set,
+    with `wait_for`.
+    """
+
+    __slots__ = ("__weakref__", "_core", "_engine", "_let_go", "_queue")
+
+    _engine: Engine
+    _core: Core
+    _queue: Queue | None
+    _let_go: Callable[[], object] | None
+
+    def __init__(self, engine: Engine) -> None:
+        core = open_core(engine)
+        self._attach(engine, core.queues.create(), True)
+
+    @classmethod
+    def from_native(cls, engine: Engine, handle: int, *, owner: object = None) -> Stream:
+        """Borrow a framework's in-order queue, which we never destroy.
+
+        It must outlive the memory used on it: pass what keeps it alive as `owner`, or `close` this stream
+        before destroying it.
+        """
+        handle = _checks.handle(handle, "handle")
+        queue = open_core(engine).queues.borrow(handle, owner)
+        return cls._over(engine, queue, queue.borrowed)
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    @property
+    def native(self) -> int:
+        """The native handle: a `CUstream`, an immediate command list or an `aclrtStream`."""
+        return self._open_queue().handle
+
+    def copy(self, dst: Any, src: Any) -> None:
+        """Copy between storages, views, NumPy arrays and buffers, of equal size. It never casts.
+
+        Between storages and views of this engine the copy is queued and does not block; they may not
+        overlap. A host array is filled, or free to reuse, on return; small uploads are snapshots that do
+        not block. A copy to or from another engine blocks.
+        """
+        self._copy(dst, src, None, None)
+
+    def copy_rows(self, dst: Any, src: Any, *, dst_rows: Any = None, src_rows: Any = None) -> None:
+        """Do `dst[dst_rows] = src[src_rows]` between views or NumPy arrays, moving only those rows.
+
+        `None` means all rows. Indices follow NumPy's rules, and none may be repeated in `dst_rows`.
+        It blocks when `copy` would.
+        """
+        if isinstance(dst, MemoryStorage) or isinstance(src, MemoryStorage):
+            raise TypeError("a storage has no rows; give copy_rows a storage.view(dtype, shape)")
+        dst = dst if isinstance(dst, TensorView) else _copying.writable_array(dst)[0]
+        src = src if isinstance(src, TensorView) else host.as_array(src, "src")[0]
+        to = None if dst_rows is None else check_rows(dst_rows, dst.shape, True, "dst_rows")
+        source = None if src_rows is None else check_rows(src_rows, src.shape, False, "src_rows")
+        if source is not None and not isinstance(src, TensorView):
+            src, source = src[source], None
+        if to is None or isinstance(dst, TensorView):
+            self._copy(dst, src, to, source)
+        else:
+            rows = np.empty((len(to), *dst.shape[1:]), dst.dtype)
+            self._copy(rows, src, None, source)
+            dst[to] = rows
+
+    def fill(self, dst: MemoryStorage | TensorView, pattern: Any) -> None:
+        """Queue a fill, which does not block.
+
+        A storage takes an int from 0 to 255, bytes whose length divides its size, or a NumPy scalar.
+        A view takes a value in its dtype, and its gaps are left alone.
+        """
+        queue = self._open_queue()
+        if not isinstance(dst, Exchangeable):
+            raise TypeError(f"dst must be a MemoryStorage or a TensorView, not {type(dst).__name__}")
+        core, region = dst._locate()
+        self._require_ours(core)
+        if isinstance(dst, TensorView):
+            data = _copying.view_pattern(pattern, region.dtype)
+        else:
+            data = _copying.storage_pattern(pattern, region.nbytes)
+        core.check_access(region, True, "fill")
+        core.mover.fill(queue, region, data)
+
+    def use_all_allocations(self) -> None:
+        """Do `use_on(self)` for every live allocation of the engine. Does not block.
+
+        For a foreign kernel that reaches memory through pointers we cannot see: Unified Runtime's
+        indirect-access tracking. Later allocations are not affected.
+        """
+        queue = self._open_queue()
+        leases = self._core.live_leases()
+        for home in dict.fromkeys(lease.origin.home for lease in leases):
+            home.lead(queue)
+        for lease in leases:
+            queue.declare(lease, ordered=False)
+
+    def record(self) -> Event:
+        """An event that is done when the work queued so far has ended. Does not block."""
+        return Event(self._open_queue())
+
+    def wait_for(self, other: Event | Stream) -> None:
+        """Order this stream's later work after an event, or after another stream's work so far.
+
+        Does not block, unless `other` belongs to another engine.
+        """
+        queue = self._open_queue()
+        if not isinstance(other, Event | Stream):
+            raise TypeError(f"wait_for takes an Event or a Stream, not {type(other).__name__}")
+        if isinstance(other, Stream) and other._engine is self._engine:
+            other._open_queue().lead(queue)
+        elif isinstance(other, Event) and other._backlog.context is queue.context:
+            queue.context.driver.wait_event(queue.handle, other._fence.handle)
+        else:
+            other.wait()
+
+    def wait(self) -> None:
+        """Block until the work queued so far has ended. Ctrl-C interrupts it."""
+        self._open_queue().wait()
+        backlog.reap()
+
+    def close(self) -> None:
+        """Wait for the stream, then drop this reference to it. Storages allocated on it stay usable.
+
+        After this a borrowed queue is never touched again. The service stream only waits, and stays open.
+        """
+        queue = self._queue
+        if queue is None or queue.context.forked:
+            return
+        with contextlib.suppress(DeviceLostError):
+            queue.wait()
+        if self._let_go is not None:
+            queue.backlog.detached = queue.borrowed
+            self._let_go()
+        if self is not self._engine._service():
+            self._queue = None
+            with contextlib.suppress(AttributeError):
+                del self._core
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        queue, device = self._queue, self._engine.info.name
+        if queue is None:
+            return f"<Stream on {device}, closed>"
+        role = ", service" if queue is self._core.service else ", borrowed" if queue.borrowed else ""
+        return f"<Stream {queue.handle:#x} on {device}{role}>"
+
+    @classmethod
+    def _over(cls, engine: Engine, queue: Queue, responsible: bool) -> Stream:
+        stream = cls.__new__(cls)
+        stream._attach(engine, queue, responsible)
+        return stream
+
+    def _attach(self, engine: Engine, queue: Queue, responsible: bool) -> None:
+        """`responsible`: no other `Stream` stands for this queue, so its caches end with this one."""
+        self._engine = engine
+        self._core = core = engine._remaining_core()
+        self._queue = queue
+        self._let_go = core.context.finalize(self, _let_go, core.pools, queue) if responsible else None
+
+    def _open_queue(self) -> Queue:
+        queue = self._queue
+        if queue is None:
+            raise InvalidArgumentError("this stream is closed; create a new one")
+        if queue.context.forked:
+            queue.context.check_process()
+        return queue
+
+    def _copy(self, dst: Any, src: Any, dst_rows: Any, src_rows: Any) -> None:
+        queue = self._open_queue()
+        if not isinstance(src, Exchangeable):
+            if not isinstance(dst, Exchangeable):
+                _copying.between_arrays(dst, src)
+                return
+            region = self._our_region(dst, dst_rows)
+            _copying.upload(self._core, queue, region, type(dst) is TensorView, src)
+        elif not isinstance(dst, Exchangeable):
+            region = self._our_region(src, src_rows)
+            _copying.download(self._core, queue, dst, region, type(src) is TensorView)
+        else:
+            to, source = self._side(dst, dst_rows, queue), self._side(src, src_rows, queue)
+            if source.core is not self._core:
+                self._require_ours(to.core)
+            _copying.between_regions(self._core, to, source)
+
+    def _our_region(self, operand: Exchangeable, rows: Any) -> Region:
+        core, region = operand._locate()
+        if core is not self._core:
+            self._require_ours(core)
+        return region if rows is None else region.select(rows)
+
+    def _side(self, operand: Exchangeable, rows: Any, queue: Queue) -> Side:
+        core, region = operand._locate()
+        queue = queue if core is self._core else core.queue_for(region.lease)
+        return Side(core, queue, region if rows is None else region.select(rows), type(operand) is TensorView)
+
+    def _require_ours(self, core: Core) -> None:
+        if core is not self._core:
+            raise InvalidArgumentError(
+                f"the memory belongs to another engine (on {core.driver.info.name}) than this stream "
+                f"(on {self._core.driver.info.name}); use a stream of the storage's own engine"
+            )
+
+
+def _let_go(pools: Pools, queue: Queue) -> None:
+    queue.abandoned = True
+    pools.retire(queue)

@@ -1,0 +1,102 @@
+"""Host memory as NumPy sees it: arrays over addresses, and the addresses of arrays."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnl_mem import _dtypes
+from dnnl_mem._dtypes import DType
+from dnnl_mem.errors import InvalidArgumentError
+
+Array = NDArray[Any]
+
+_SLAB_BYTES = 64 << 20
+_word_at = ctypes.c_size_t.from_address
+
+
+class Carrier:
+    """The base of an array over memory that NumPy does not own. Slices keep it, and so `owner`, alive."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    __array_interface__: dict[str, Any]
+    owner: object
+
+
+def interface(
+    address: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, read_only: bool
+) -> dict[str, Any]:
+    # A void `typestr` makes NumPy take the type from `descr`, which can carry any dtype whole. And NumPy
+    # ignores a null address, which only an empty array has.
+    return {
+        "version": 3,
+        "data": (address or 64, read_only),
+        "shape": shape,
+        "strides": strides,
+        "typestr": "|V1",
+        "descr": dtype,
+    }
+
+
+def array_at(
+    address: int,
+    dtype: DType,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    owner: object = None,
+    read_only: bool = False,
+) -> Array:
+    carrier = Carrier()
+    carrier.owner = owner
+    carrier.__array_interface__ = interface(address, dtype, shape, strides, read_only)
+    return np.asarray(carrier)
+
+
+def address_of(array: Array) -> int:
+    # The data pointer follows the object header, as NumPy's C ABI fixes; `array.ctypes` takes 1.5 µs.
+    return _word_at(id(array) + object.__basicsize__).value
+
+
+def as_array(data: object, name: str) -> tuple[Array, bool]:
+    """Host data as an array over the same memory, and whether its dtype and shape are meant as a type."""
+    if isinstance(data, np.ndarray | np.generic):
+        array, typed = np.asarray(data), True
+        if isinstance(data, np.generic):
+            array.setflags(write=False)
+    else:
+        try:
+            view = memoryview(data)  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(f"{name} must be a NumPy array or a buffer, not {type(data).__name__}") from None
+        plain = view.c_contiguous and "O" not in view.format
+        array, typed = (np.frombuffer(view, np.uint8) if plain else np.asarray(view)), False
+    _dtypes.checked(array.dtype)
+    return array, typed
+
+
+def contiguous(buffer: object, action: str) -> Array:
+    """A buffer as an array, provided that its bytes are one unbroken range."""
+    array = as_array(buffer, "the buffer")[0]
+    if not (array.flags.c_contiguous or array.flags.f_contiguous):
+        raise InvalidArgumentError(
+            f"cannot {action} a buffer that is not contiguous (strides {array.strides}); "
+            f"{action} its base, or upload() it"
+        )
+    return array
+
+
+def slabs(array: Array) -> Iterator[Array]:
+    """Cut an array, in C order, into views small enough to be repacked through a temporary."""
+    if array.nbytes <= _SLAB_BYTES or array.ndim == 0:
+        yield array
+    elif (rows := _SLAB_BYTES // (array.nbytes // len(array))) == 0:
+        for row in range(len(array)):
+            yield from slabs(array[row, ...])
+    else:
+        for first in range(0, len(array), rows):
+            yield array[first : first + rows]

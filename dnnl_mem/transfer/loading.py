@@ -1,0 +1,65 @@
+"""Reading the tensors of a checkpoint into memory, with reads overlapping uploads."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import partial
+
+from dnnl_mem.drivers.base import Direction
+from dnnl_mem.errors import InvalidArgumentError
+from dnnl_mem.runtime.queue import Queue
+from dnnl_mem.transfer.checkpoint import Shard, TensorEntry, open_checkpoint
+from dnnl_mem.transfer.mover import Mover
+from dnnl_mem.transfer.pipeline import FILE_LANES, Stretch
+from dnnl_mem.transfer.region import Region
+
+_Window = ctypes.c_char * (1 << 40)
+
+
+def load(
+    mover: Mover,
+    queue: Queue,
+    path: str | os.PathLike[str],
+    place: Callable[[str, int, str, tuple[int, ...]], Region],
+    progress: Callable[[int, int], object] | None,
+) -> None:
+    """Read each tensor into `place(name, nbytes, dtype, shape)`, memory allocated on `queue`. Blocks."""
+    regions: list[Region] = []
+    stretches: list[Stretch] = []
+
+    def report(done: int) -> None:
+        # The last chunks have been read by now, but may not have arrived.
+        if progress is not None and done < total:
+            progress(done, total)
+
+    try:
+        with open_checkpoint(path) as shards:
+            for shard in shards:
+                for entry in shard.tensors:
+                    regions.append(place(entry.name, entry.nbytes, entry.dtype, entry.shape))
+                    stretches.append((regions[-1].address, entry.nbytes, partial(_read, shard, entry)))
+            total = sum(region.nbytes for region in regions)
+            direct = all(region.lease.origin.maps_directly for region in regions)
+            queue.wait()
+            mover.pipeline.run(
+                stretches, None if direct else Direction.HOST_TO_DEVICE, regions, FILE_LANES, report
+            )
+    finally:
+        # An exception's traceback keeps this frame, and must not keep a whole checkpoint with it.
+        regions.clear()
+    if progress is not None:
+        progress(total, total)
+
+
+def _read(shard: Shard, entry: TensorEntry, address: int, offset: int, nbytes: int) -> None:
+    buffer = memoryview(_Window.from_address(address))[:nbytes]
+    position = entry.offset + offset
+    while buffer:
+        count = os.preadv(shard.descriptor, [buffer], position)
+        if count == 0:
+            raise InvalidArgumentError(
+                f"{shard.path} was truncated while tensor {entry.name!r} was being read"
+            )
+        buffer, position = buffer[count:], position + count

@@ -1,0 +1,132 @@
+"""Pinning users' host memory in place, with counts, since drivers refuse to register a byte twice.
+
+Invariants:
+
+- The registered ranges of a domain never overlap. A pin holds every range that it touches, and registers
+  only the gaps between them.
+- A range holds the buffer that it was made for, so its pages stay mapped for as long as it is registered.
+- Finalizers only queue a release and try the lock; whoever holds the lock empties that queue.
+"""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import attrs
+
+from dnnl_mem.errors import UnsupportedError
+from dnnl_mem.pool.arena import round_up
+from dnnl_mem.runtime.context import Context, release
+
+
+@attrs.define(eq=False)
+class _Range:
+    start: int
+    end: int
+    read_only: bool
+    context: Context
+    buffer: object
+    pins: int = 0
+
+
+class _Domain:
+    def __init__(self) -> None:
+        self._ranges: dict[int, _Range] = {}
+        self._starts: list[int] = []
+        self._released: deque[list[_Range]] = deque()
+        self._lock = threading.RLock()
+        self._busy = False
+
+    def covers(self, address: int) -> bool:
+        return any(held.start <= address < held.end for held in self._ranges.copy().values())
+
+    def pin(
+        self, context: Context, start: int, end: int, read_only: bool, buffer: object
+    ) -> Callable[[], None]:
+        held: list[_Range] = []
+        try:
+            with self._lock:
+                outermost, self._busy = not self._busy, True
+                try:
+                    while start < end:
+                        held.append(self._hold_range_at(context, start, end, read_only, buffer))
+                        start = held[-1].end
+                finally:
+                    self._busy = not outermost
+        except BaseException:
+            self._released.append(held)
+            raise
+        finally:
+            self._collect()
+        return partial(self._unpin, held)
+
+    def _hold_range_at(
+        self, context: Context, start: int, end: int, read_only: bool, buffer: object
+    ) -> _Range:
+        at = bisect_right(self._starts, start)
+        found = self._ranges[self._starts[at - 1]] if at else None
+        if found is None or found.end <= start:
+            end = min(end, self._starts[at]) if at < len(self._starts) else end
+            assert context.driver.host_registration is not None
+            context.driver.host_registration.register(start, end - start, read_only)
+            found = self._ranges[start] = _Range(start, end, read_only, context, buffer)
+            insort(self._starts, start)
+        elif found.read_only and not read_only:
+            raise UnsupportedError(
+                f"the bytes at {start:#x} are pinned read-only; drop that pin before pinning them writable"
+            )
+        found.pins += 1
+        return found
+
+    def _unpin(self, held: list[_Range]) -> None:
+        self._released.append(held)
+        self._collect()
+
+    def _collect(self) -> None:
+        while self._released and self._lock.acquire(blocking=False):
+            try:
+                if self._busy:
+                    return
+                self._busy = True
+                try:
+                    while self._released:
+                        for held in self._released.popleft():
+                            self._let_go(held)
+                finally:
+                    self._busy = False
+            finally:
+                self._lock.release()
+
+    def _let_go(self, held: _Range) -> None:
+        held.pins -= 1
+        if held.pins == 0:
+            del self._starts[bisect_left(self._starts, held.start)]
+            del self._ranges[held.start]
+            assert held.context.driver.host_registration is not None
+            release(held.context.driver.host_registration.unregister, held.start)
+            held.buffer = None
+
+
+_domains: dict[Hashable, _Domain] = {}
+
+
+def is_pinned(context: Context, address: int) -> bool:
+    registration = context.driver.host_registration
+    domain = None if registration is None else _domains.get(registration.domain)
+    return domain is not None and domain.covers(address)
+
+
+def pin(context: Context, address: int, nbytes: int, read_only: bool, buffer: object) -> Callable[[], None]:
+    """Register a buffer's memory, and return what releases it."""
+    registration = context.driver.host_registration
+    if registration is None:
+        raise UnsupportedError(
+            f"{context.driver.info.name} cannot pin existing memory; use allocate(nbytes, 'host') instead"
+        )
+    unit = registration.granularity
+    domain = _domains.setdefault(registration.domain, _Domain())
+    return domain.pin(context, address // unit * unit, round_up(address + nbytes, unit), read_only, buffer)
