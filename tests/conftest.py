@@ -4,6 +4,7 @@ Devices are listed only once a collected test asks for one. By then pytest has t
 a vendor library that crashes as it loads leaves a traceback.
 """
 
+import contextlib
 import functools
 import gc
 import os
@@ -115,9 +116,19 @@ def simulated_device():
     return SimulatedDevice()
 
 
+@pytest.fixture(scope="session")
+def open_contexts():
+    """Keeps each real device open: creating its context anew would take longer than most tests."""
+    from dnnl_mem import Engine
+
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda name: RIG or stack.enter_context(Engine(name)))
+
+
 @pytest.fixture
-def engine(request, device_name):
+def engine(request, device_name, open_contexts):
     """An engine on each device under test."""
+    open_contexts(device_name)
     yield from checked_engine(request.node, simulated_device() if device_name == "sim" else device_name)
 
 
