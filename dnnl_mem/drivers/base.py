@@ -42,7 +42,7 @@ class Kind(enum.StrEnum):
 
 
 class Direction(enum.IntEnum):
-    """The sides of a copy. Shared memory counts as device memory; host memory may be pageable."""
+    """The sides of a copy. Host memory may be pageable; shared memory may be named as either side."""
 
     HOST_TO_HOST = 0
     HOST_TO_DEVICE = 1

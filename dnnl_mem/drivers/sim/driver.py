@@ -258,7 +258,9 @@ class SimDriver(_Part, Driver):
         dst_kind, dst_uses = memory.locate(dst, nbytes, writing=True)
         src_kind, src_uses = memory.locate(src, nbytes, writing=False)
         actual = 2 * (src_kind in _ON_DEVICE) + (dst_kind in _ON_DEVICE)
-        if direction != actual:
+        # Shared memory is at home on both sides: an array that maps it is passed as any host array is.
+        either = 2 * (src_kind is Kind.SHARED) + (dst_kind is Kind.SHARED)
+        if direction | either != actual:
             raise MisuseError(f"a {Direction(actual).name} copy was called {Direction(direction).name}")
 
         def run() -> None:
@@ -270,9 +272,9 @@ class SimDriver(_Part, Driver):
         work = queue.submit(run)
         for uses in (*dst_uses, *src_uses):
             uses.add(work)
-        if actual == Direction.HOST_TO_DEVICE:
+        if direction == Direction.HOST_TO_DEVICE:
             self.device.bytes_to_device += nbytes
-        elif actual == Direction.DEVICE_TO_HOST:
+        elif direction == Direction.DEVICE_TO_HOST:
             self.device.bytes_to_host += nbytes
 
     @_call("fill")
