@@ -6,6 +6,7 @@ It also answers for addresses: which lease one belongs to, or else on what terms
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from dnnl_mem.drivers.base import Driver, Kind
@@ -38,6 +39,16 @@ class Core:
         self.holders: Roster[Holder] = Roster()
         # Pins and IPC imports: borrowed memory whose end is our own doing.
         self._tended: Roster[Lease] = Roster()
+        # Leases that a framework's allocator divides. Only its tensor keeps a part from being reused, so
+        # an address in one is borrowed from that tensor, never aliased.
+        self.sublet: set[Lease] = set()
+
+    @cached_property
+    def default_queue(self) -> Queue:
+        """The driver's default stream, which only some drivers have."""
+        handle = self.driver.traits.default_stream
+        assert handle is not None
+        return self.queues.borrow(handle)
 
     def queue_of(self, stream: Any) -> Queue:
         """The queue behind an open `Stream` of this engine."""
@@ -141,7 +152,7 @@ class Core:
         if isinstance(found, Lease):
             if not contains(found, address, nbytes):
                 raise _overrun(address, nbytes, found.block.address, found.block.nbytes)
-            return found
+            return None if found in self.sublet else found
         return next((lease for lease in self._tended if contains(lease, address, nbytes)), None)
 
     def wrap(self, address: int, nbytes: int, owner: object, vouched: bool, read_only: bool = False) -> Span:

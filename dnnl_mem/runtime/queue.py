@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from dnnl_mem.runtime import fork
-from dnnl_mem.runtime.backlog import Backlog, Fence, Job
+from dnnl_mem.runtime.backlog import Backlog, Job
 from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.lease import DECLARED, Block, Lease, Loan
 from dnnl_mem.runtime.roster import Roster
@@ -69,9 +69,18 @@ class Queue:
 
     def lead(self, follower: Queue) -> None:
         """Order the later work of `follower` after this queue's work so far."""
-        if follower is not self and not self.backlog.detached:
-            fence = Fence(self.backlog)
-            self.context.driver.wait_event(follower.handle, fence.handle)
+        if follower is not self:
+            self.lead_native(follower.handle)
+
+    def lead_native(self, follower: int) -> None:
+        """`lead` for a native queue, which need only be valid during the call."""
+        if not self.backlog.detached:
+            driver = self.context.driver
+            event = driver.record(self.handle)
+            try:
+                driver.wait_event(follower, event)
+            finally:
+                release(driver.release_event, event)
 
     def submit(self, leases: Sequence[Lease], work: Callable[..., object], *args: object) -> None:
         """Call `work(handle, *args)`, which queues work on the memory of `leases`."""
@@ -149,7 +158,7 @@ class UnknownQueues(Queue):
         release(self.wait)
         job.passed()
 
-    def lead(self, follower: Queue) -> None:
+    def lead_native(self, follower: int) -> None:
         self.wait()
 
     def declare(self, lease: Lease, ordered: bool = False) -> None:
