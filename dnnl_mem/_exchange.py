@@ -2,14 +2,81 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
 from dnnl_mem._core import Core
+from dnnl_mem.runtime.lease import Holder, Lease
+from dnnl_mem.transfer.host import Array
 from dnnl_mem.transfer.region import Region
 
 
 class Exchangeable:
-    """The base of `MemoryStorage` and `TensorView`."""
+    """The base of `MemoryStorage`, which frameworks see as bytes, and `TensorView`."""
 
-    __slots__ = ()
+    __slots__ = ("_lent",)
+
+    _lent: dict[Lease, Holder]
+    """Unset until an array interface is read. Its consumer holds only this object, which may be closed."""
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A DLPack capsule, whose consumer keeps the memory alive. The arguments are the array API's.
+
+        The consumer's `stream` is ordered after the work on the memory, and the memory is not reused before
+        that stream has finished with it. This blocks for a consumer on the host, and for a stream that the
+        driver cannot order. What cannot be exported as asked raises `BufferError`.
+        """
+        import dnnl_mem.interop.dlpack as dlpack
+
+        core, region = self._locate()
+        return dlpack.export(core, region, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The CPU for host-accessible memory, else the engine's device."""
+        import dnnl_mem.interop.dlpack as dlpack
+
+        core, region = self._locate()
+        return dlpack.device_of(core, region.lease)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """An array over host-accessible memory, which it keeps alive. Blocks until the work so far has ended.
+
+        Unlike a map, it does not exclude later copies and fills. Device memory raises `TypeError`.
+        """
+        import dnnl_mem.interop.arrays as arrays
+
+        return np.array(arrays.host_array(*self._locate()), dtype, copy=copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Only on CUDA device and shared memory. Blocks; the memory then lives as long as this object."""
+        import dnnl_mem.interop.arrays as arrays
+
+        return self._lend(arrays.cuda_interface)
+
+    @property
+    def __sycl_usm_array_interface__(self) -> dict[str, Any]:
+        """Only on Level Zero memory. Blocks; the memory then lives as long as this object."""
+        import dnnl_mem.interop.arrays as arrays
+
+        return self._lend(arrays.sycl_interface)
+
+    def _lend(self, describe: Callable[[Core, Region], dict[str, Any]]) -> dict[str, Any]:
+        from dnnl_mem.interop.handover import Export
+
+        core, region = self._locate()
+        interface = describe(core, region)
+        self._lent = {**getattr(self, "_lent", {}), region.lease: Export(core, region.lease)}
+        return interface
 
     def _locate(self) -> tuple[Core, Region]:
         """The engine's core and this object's elements. Raises if it is closed."""
