@@ -17,6 +17,7 @@ from dnnl_mem.errors import (
     UnmappedWarning,
     UnsupportedError,
 )
+from dnnl_mem.ipc.handle import IpcHandle
 from dnnl_mem.map_manager import MapManager, Mapping
 from dnnl_mem.memory_pool import PointerInfo, Pool
 from dnnl_mem.pool.report import BlockInfo, Stats
@@ -36,6 +37,7 @@ __all__ = [
     "Error",
     "Event",
     "InvalidArgumentError",
+    "IpcHandle",
     "Kind",
     "MapError",
     "MapManager",

@@ -1,0 +1,4 @@
+"""Private: sharing memory between processes.
+
+exporting  ->  server  <-  wire  ->  link  <-  importing
+"""

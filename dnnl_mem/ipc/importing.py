@@ -1,0 +1,110 @@
+"""Opening handles.
+
+Invariants:
+
+- An engine has at most one live lease on an exported allocation, so conflicts between maps of it are seen.
+- The exporter's hold begins before the native open, and ends after the native close.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from dnnl_mem import _checks
+from dnnl_mem._core import Core
+from dnnl_mem.drivers.base import Ipc
+from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
+from dnnl_mem.ipc import link, server
+from dnnl_mem.ipc.handle import IpcHandle, Key, unseal
+from dnnl_mem.runtime import backlog
+from dnnl_mem.runtime.context import release
+from dnnl_mem.runtime.lease import Lease, Span
+
+
+class Imported(NamedTuple):
+    """The owner of an imported lease."""
+
+    key: Key
+
+
+# A lease keeps its core alive, so the id is not reused while the entry exists.
+_imports: WeakValueDictionary[tuple[int, Key], Lease] = WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def open_handle(core: Core, handle: IpcHandle) -> Span:
+    _checks.instance(handle, IpcHandle, "handle")
+    key, backend, kind, offset, nbytes, read_only = unseal(handle)
+    info, ipc = core.driver.info, core.driver.ipc
+    if backend != info.backend:
+        raise InvalidArgumentError(
+            f"this IPC handle is to {backend!r} memory, which {info.name} cannot open; "
+            f"open it with Engine({backend!r})"
+        )
+    if not nbytes:
+        return core.null(kind)[0], 0, 0, read_only
+    if ipc is None or kind not in ipc.kinds:
+        raise UnsupportedError(f"{info.name} cannot open another process's {kind} memory; send a copy")
+    backlog.reap()
+    lease = _lease(core, ipc, key)
+    if offset + nbytes > lease.block.nbytes:
+        size = lease.block.nbytes
+        del lease  # Or the traceback would keep the exporter's memory.
+        raise InvalidArgumentError(
+            f"this IPC handle is damaged: {nbytes} bytes at offset {offset} do not fit in its allocation of "
+            f"{size}; export the storage again"
+        )
+    return lease, lease.block.address + offset, nbytes, read_only
+
+
+def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
+    """The engine's lease on an exported allocation, which is opened unless it already is."""
+    deadline = time.monotonic() + link.TIMEOUT_SECONDS
+    own, live = server.local(key), _imports.get((id(core), key))
+    let_go: Callable[[], object]
+    if own is not None:
+        if own.origin.core is core:
+            return own
+        if live is not None:
+            return live
+        # Another engine of this process needs no socket, and so gives the memory back without delay.
+        asking, let_go = server.grant(own, ipc.importer_id()), [server.Hold(own)].clear
+    else:
+        exporter = link.link_to(key.server, deadline)
+        exporter.check_exporter()
+        if live is not None:
+            return live
+        number = next(exporter.numbers)
+        asking = exporter.request(number, key, ipc.importer_id(), deadline)
+        let_go = partial(exporter.release, number)
+
+    with ExitStack() as undo:
+        undo.callback(let_go)
+        # The lock is taken only once the reply is in, so a stopped exporter holds up no other's handles.
+        with asking as (granted, descriptor), _lock:
+            if (live := _imports.get((id(core), key))) is not None:
+                return live
+            address = ipc.open(granted.kind, granted.mapped, granted.payload, descriptor)
+            undo.callback(release, ipc.close, address)
+            # From here an interrupt may leak the import, but cannot close it twice.
+            give_back = undo.pop_all().close
+            lease = core.borrow(address, granted.nbytes, granted.kind, Imported(key), give_back=give_back)[0]
+            _imports[id(core), key] = lease
+            return lease
+
+
+def _forget_in_child() -> None:
+    """The parent's connections hold nothing for the child, which must open handles for itself."""
+    global _lock
+    _lock = threading.RLock()
+    _imports.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

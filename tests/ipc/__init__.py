@@ -1,0 +1,1 @@
+"""Sharing memory between processes, beyond what every engine is put through."""
