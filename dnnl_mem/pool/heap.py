@@ -30,6 +30,7 @@ from dnnl_mem.pool.policy import GRANULE, MIB, MIN_ALIGNMENT, Policy, Supply
 from dnnl_mem.pool.segments import DEDICATED, Segments
 from dnnl_mem.runtime import backlog, fork
 from dnnl_mem.runtime.lease import Block, Lease, Origin
+from dnnl_mem.runtime.locks import if_free
 from dnnl_mem.runtime.queue import Queue, busy_guests
 from dnnl_mem.runtime.roster import Roster
 
@@ -158,12 +159,10 @@ class Heap(Origin):
 
     def idle_bytes(self) -> int:
         """Memory that holds no block and could go back to the driver. Never waits for the lock."""
-        if not self._lock.acquire(blocking=False):
-            return 0
-        try:
-            return self._segments.idle_bytes + (self._pages.idle_bytes if self._pages else 0)
-        finally:
-            self._lock.release()
+        pages = self._pages
+        return (
+            if_free(self._lock, lambda: self._segments.idle_bytes + (pages.idle_bytes if pages else 0)) or 0
+        )
 
     def trim(self) -> None:
         """Wait for the parked blocks, then start freeing all idle memory."""
@@ -191,11 +190,7 @@ class Heap(Origin):
 
     def settle(self) -> None:
         """Act on dropped blocks now, unless someone holds the lock; then their next call does."""
-        if self._lock.acquire(blocking=False):
-            try:
-                self._locked(lambda: None)
-            finally:
-                self._lock.release()
+        if_free(self._lock, partial(self._locked, lambda: None))
 
     def _locked(self, action: Callable[[], T]) -> T | None:
         with self._lock:

@@ -21,6 +21,7 @@ import attrs
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.pool.arena import round_up
 from dnnl_mem.runtime.context import Context, release
+from dnnl_mem.runtime.locks import if_free
 
 
 @attrs.define(eq=False)
@@ -87,19 +88,20 @@ class _Domain:
         self._collect()
 
     def _collect(self) -> None:
-        while self._released and self._lock.acquire(blocking=False):
-            try:
-                if self._busy:
-                    return
-                self._busy = True
-                try:
-                    while self._released:
-                        for held in self._released.popleft():
-                            self._let_go(held)
-                finally:
-                    self._busy = False
-            finally:
-                self._lock.release()
+        while self._released and if_free(self._lock, self._empty_queue):
+            pass
+
+    def _empty_queue(self) -> bool:
+        if self._busy:
+            return False
+        self._busy = True
+        try:
+            while self._released:
+                for held in self._released.popleft():
+                    self._let_go(held)
+        finally:
+            self._busy = False
+        return True
 
     def _let_go(self, held: _Range) -> None:
         held.pins -= 1
