@@ -27,10 +27,8 @@ def release(call: Callable[..., object], *args: object) -> None:
     for last_try in (False, True):
         try:
             call(*args)
-        except DeviceLostError:
-            return
         except Error as error:
-            if last_try:
+            if last_try and not isinstance(error, DeviceLostError):
                 _log.warning("could not release a native resource: %s", error)
         else:
             return
