@@ -256,7 +256,7 @@ class Engine:
         from dnnl_mem.transfer import loading
 
         core = self._open_core()
-        self._allocator_of(pool).resolve(_checks.kind(kind))
+        resolved = self._allocator_of(pool).resolve(_checks.kind(kind))
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be callable, not {type(progress).__name__}")
         views: dict[str, TensorView] = {}
@@ -266,7 +266,7 @@ class Engine:
             return views[name]._region
 
         try:
-            loading.load(core.mover, core.service, path, place, progress)
+            loading.load(core.mover, core.service, path, resolved, place, progress)
         except BaseException:
             views.clear()
             raise

@@ -198,11 +198,10 @@ class MapManager:
         if writing and (read_only or region is not None):
             check_writable(region or Region.of_bytes(span), f"map for {access}")
         if region is None:
-            state.start, state.end, state.offsets = address, address + nbytes, None
+            state.start, state.end, state.detail = address, address + nbytes, None
         else:
             footprint, nbytes = region.footprint(), region.nbytes
-            state.start, state.end = footprint.start, footprint.end
-            state.offsets, state.length = footprint.offsets, footprint.length
+            state.start, state.end, state.detail = footprint.start, footprint.end, footprint.detail
         state.lease, state.span, state.role = lease, span, "map"
         state.watch = state.image = None
         strides, downloading = None, False
@@ -243,9 +242,7 @@ class MapManager:
     def _stage(self, state: _Map, region: Region, queue: Queue, download: bool) -> tuple[int, bool]:
         """Give a map of any region an image; return its address, and whether a download is in flight."""
         mover: Mover = region.lease.origin.core.mover
-        in_order = (
-            not (region.dense or region.lease.origin.maps_directly) and region.arrangement().is_identity
-        )
+        in_order = not (region.dense or region.lease.origin.maps_directly) and region.in_order
         staging = mover.staging.take(region.nbytes) if in_order else None
         mover.wait_for_users(region.lease, queue, False)
         if staging is not None:
@@ -272,7 +269,7 @@ class MapManager:
                 if write_back and state.writing and state.image is not None:
                     self._write_back(core, state)
                 core.claims.remove(state)
-                state.watch = state.span = state.region = state.queue = None
+                state.watch = state.span = state.region = state.queue = state.detail = None
         except BaseException as error:
             if state in core.claims.open:
                 self._failed[mapping] = None
@@ -326,7 +323,7 @@ def _abandon(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
         return
     core: Core = state.lease.origin.core
     core.claims.discard(state)
-    state.watch = state.lease = state.span = state.region = state.image = state.queue = None
+    state.watch = state.lease = state.span = state.region = state.image = state.queue = state.detail = None
     if state.writing and not core.context.forked:
         warnings.warn(
             f"a {state.access} map of {state.end - state.start} bytes was dropped without being unmapped, "

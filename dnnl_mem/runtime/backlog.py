@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dnnl_mem.errors import DeviceLostError, Error
@@ -71,13 +71,17 @@ class Backlog:
         """Note that the work before `ticket` has ended, and let go of what waited for it."""
         if ticket > self.completed:
             self.completed = ticket
-        if self.kept:
-            for _ in self._pop_passed(self.kept):
-                pass
+        while self.kept and self._pop_passed(self.kept):
+            pass
         if self.checkpoints:
-            for _, _, job in self._pop_passed(self.checkpoints):
-                if job is not None:
-                    job.passed()
+            while checkpoint := self._pop_passed(self.checkpoints):
+                if checkpoint[2] is not None:
+                    checkpoint[2].passed()
+            if not self.checkpoints:
+                _with_checkpoints.pop(self, None)
+            # Another thread may have added one between those two lines.
+            if self.checkpoints:
+                _with_checkpoints[self] = None
 
     def synchronize(self, timeout: float | None) -> bool:
         """Wait at most `timeout` seconds for the work so far; return whether it has ended."""
@@ -123,17 +127,18 @@ class Backlog:
                 return
             self.advance(ticket)
 
-    def _pop_passed(self, entries: deque[Any]) -> Iterator[Any]:
-        while (head := _first(entries)) is not None and head[0] <= self.completed:
+    def _pop_passed(self, entries: deque[Any]) -> Any:
+        """Remove and return the first entry if its ticket has passed; else `None`."""
+        while entries:
             try:
+                head = entries[0]
+                if head[0] > self.completed:
+                    break
                 entries.remove(head)
             except (ValueError, IndexError):
                 continue
-            yield head
-        if entries is self.checkpoints and not entries:
-            _with_checkpoints.pop(self, None)
-            if entries:
-                _with_checkpoints[self] = None
+            return head
+        return None
 
 
 def _first(entries: deque[Any]) -> Any:

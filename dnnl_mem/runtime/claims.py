@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,20 +25,23 @@ Offsets = NDArray[np.int64]
 
 
 class Footprint:
-    """The bytes from `start` to `end`; or, within them, pieces of `length` at `offsets` from `start`."""
+    """The bytes from `start` to `end`; or, if there is a `detail`, only some pieces of them.
 
-    __slots__ = ("end", "length", "offsets", "start")
+    `detail` gives the pieces' offsets from `start`, and their length. It is called only when two footprints'
+    bounds meet, which most never do.
+    """
 
-    def __init__(self, start: int, end: int, offsets: Offsets | None = None, length: int = 0) -> None:
+    __slots__ = ("detail", "end", "start")
+
+    def __init__(self, start: int, end: int, detail: Callable[[], tuple[Offsets, int]] | None = None) -> None:
         self.start = start
         self.end = end
-        self.offsets = offsets
-        self.length = length
+        self.detail = detail
 
     def overlaps(self, other: Footprint) -> bool:
         if max(self.start, other.start) >= min(self.end, other.end):
             return False
-        if self.offsets is None and other.offsets is None:
+        if self.detail is None and other.detail is None:
             return True
         mine, my_length = self._pieces()
         theirs, their_length = other._pieces()
@@ -48,9 +51,7 @@ class Footprint:
         return bool((begun > ended).any())
 
     def _pieces(self) -> tuple[Offsets, int]:
-        if self.offsets is None:
-            return np.zeros(1, np.int64), self.end - self.start
-        return self.offsets, self.length
+        return (np.zeros(1, np.int64), self.end - self.start) if self.detail is None else self.detail()
 
 
 class Claim(Footprint):

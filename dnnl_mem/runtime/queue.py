@@ -84,6 +84,12 @@ class Queue:
 
     def submit(self, leases: Sequence[Lease], work: Callable[..., object], *args: object) -> None:
         """Call `work(handle, *args)`, which queues work on the memory of `leases`."""
+        for lease in leases:
+            if lease.origin.home is not self or type(lease.origin) is Loan:
+                break
+        else:
+            work(self.handle, *args)
+            return
         backlog = self.backlog
         with self._lock:
             visited = [lease for lease in leases if self._admit(lease)]

@@ -16,6 +16,7 @@ from dnnl_mem.errors import InvalidArgumentError
 Array = NDArray[Any]
 
 _SLAB_BYTES = 64 << 20
+_HEADER_BYTES = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -59,7 +60,7 @@ def array_at(
 
 def address_of(array: Array) -> int:
     # The data pointer follows the object header, as NumPy's C ABI fixes; `array.ctypes` takes 1.5 µs.
-    return _word_at(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 def as_array(data: object, name: str) -> tuple[Array, bool]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.checkpoint import Shard, TensorEntry, open_checkpoint
@@ -22,12 +22,20 @@ def load(
     mover: Mover,
     queue: Queue,
     path: str | os.PathLike[str],
+    kind: Kind,
     place: Callable[[str, int, str, tuple[int, ...]], Region],
     progress: Callable[[int, int], object] | None,
 ) -> None:
     """Read each tensor into `place(name, nbytes, dtype, shape)`, memory allocated on `queue`. Blocks."""
     regions: list[Region] = []
-    stretches: list[Stretch] = []
+
+    # Fresh device memory comes about as fast as a file reads, so the two overlap.
+    def stretches(shards: list[Shard]) -> Iterator[Stretch]:
+        for shard in shards:
+            for entry in shard.tensors:
+                regions.append(place(entry.name, entry.nbytes, entry.dtype, entry.shape))
+                queue.wait()
+                yield regions[-1].address, entry.nbytes, partial(_read, shard, entry)
 
     def report(done: int) -> None:
         # The last chunks have been read by now, but may not have arrived.
@@ -36,16 +44,9 @@ def load(
 
     try:
         with open_checkpoint(path) as shards:
-            for shard in shards:
-                for entry in shard.tensors:
-                    regions.append(place(entry.name, entry.nbytes, entry.dtype, entry.shape))
-                    stretches.append((regions[-1].address, entry.nbytes, partial(_read, shard, entry)))
-            total = sum(region.nbytes for region in regions)
-            direct = all(region.lease.origin.maps_directly for region in regions)
-            queue.wait()
-            mover.pipeline.run(
-                stretches, None if direct else Direction.HOST_TO_DEVICE, regions, FILE_LANES, report
-            )
+            total = sum(entry.nbytes for shard in shards for entry in shard.tensors)
+            direction = None if kind is Kind.HOST else Direction.HOST_TO_DEVICE
+            mover.pipeline.run(stretches(shards), total, direction, regions, FILE_LANES, report)
     finally:
         # An exception's traceback keeps this frame, and must not keep a whole checkpoint with it.
         regions.clear()

@@ -26,8 +26,10 @@ from dnnl_mem.transfer.host import Array
 from dnnl_mem.transfer.region import BYTE, Arrangement, Pieces, Region
 from dnnl_mem.transfer.staging import Staging
 
-SMALL_BYTES = 2 * MIB
-"""Up to this size one thread and one staging block beat the pipeline."""
+# Up to the first size a staging block is the shortest way. Up to the second, waking threads costs more than
+# they save, and the driver's own pageable copy wins.
+_STAGED_BYTES = MIB
+PIPELINE_ABOVE = 8 * MIB
 _BOUNCE_BYTES = 64 * MIB
 
 _UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
@@ -39,7 +41,7 @@ def _direction(dst: Lease, src: Lease) -> Direction:
 
 
 def _stride_bits(region: Region) -> int:
-    outer = len(region.shape) - region.packed_axes()
+    outer = len(region.shape) - region.packed_axes
     return reduce(or_, region.strides[:outer], 0)
 
 
@@ -67,7 +69,7 @@ class Mover:
             self.wait_for_users(dst.lease, queue)
             dst.host_array()[... if dst.rows is None else dst.rows] = array
             return
-        if not dst.dense:
+        if not dst.in_order:
             arrangement = dst.arrangement()
             dst, array = dst.arranged(arrangement), arrangement.apply(array)
         if array.flags.c_contiguous and array.dtype == dst.dtype:
@@ -89,7 +91,7 @@ class Mover:
             self.wait_for_users(src.lease, queue)
             array[...] = src.host_array() if src.rows is None else src.host_array()[src.rows]
             return
-        if not src.dense:
+        if not src.in_order:
             arrangement = src.arrangement()
             src, array = src.arranged(arrangement), arrangement.apply(array)
         if array.flags.c_contiguous and array.dtype == src.dtype:
@@ -128,7 +130,7 @@ class Mover:
             return
         arrangement = _common_arrangement(dst, src)
         dst, src = dst.arranged(arrangement), src.arranged(arrangement)
-        axes = min(dst.packed_axes(), src.packed_axes())
+        axes = min(dst.packed_axes, src.packed_axes)
         reachable = direction is not Direction.HOST_TO_HOST and all(map(_allocated_by_driver, leases))
         outer = len(dst.shape) - axes
         strides = reduce(or_, dst.strides[:outer] + src.strides[:outer], 0) if reachable else None
@@ -170,16 +172,17 @@ class Mover:
     def upload_packed(self, queue: Queue, dst: Region, array: Array) -> None:
         """Upload a contiguous array's bytes into a region that is not empty."""
         nbytes, address = dst.nbytes, host.address_of(array)
-        snapshot = self.staging.take(nbytes) if nbytes <= SMALL_BYTES or not dst.dense else None
+        snapshot = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not dst.dense else None
         if snapshot is not None:
             ctypes.memmove(snapshot.block.address, address, nbytes)
             try:
                 self.queue_staged(queue, dst, snapshot.block.address, _UP)
             finally:
                 queue.keep(snapshot, 0, 0, nbytes)
-        elif dst.dense and nbytes > SMALL_BYTES:
+        elif dst.dense and nbytes > PIPELINE_ABOVE:
             self.wait_for_users(dst.lease, queue)
-            self.pipeline.run([(dst.address, nbytes, pipeline.from_memory(address))], _UP, (dst.lease, array))
+            stretch = (dst.address, nbytes, pipeline.from_memory(address))
+            self.pipeline.run([stretch], nbytes, _UP, (dst.lease, array))
         else:
             self._copy_unstaged(queue, dst, array, _UP)
 
@@ -187,7 +190,7 @@ class Mover:
         """Download a region that is not empty into a contiguous array's bytes."""
         nbytes = src.nbytes
         self.wait_for_users(src.lease, queue, False)
-        staged = self.staging.take(nbytes) if nbytes <= SMALL_BYTES or not src.dense else None
+        staged = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not src.dense else None
         if staged is not None:
             try:
                 self.queue_staged(queue, src, staged.block.address, _DOWN)
@@ -197,10 +200,10 @@ class Mover:
                 queue.keep(staged)
                 raise
             ctypes.memmove(address, staged.block.address, nbytes)
-        elif src.dense and nbytes > SMALL_BYTES:
+        elif src.dense and nbytes > PIPELINE_ABOVE:
             queue.wait()
             stretch = (src.address, nbytes, pipeline.into_memory(host.address_of(array)))
-            self.pipeline.run([stretch], _DOWN, (src.lease, array))
+            self.pipeline.run([stretch], nbytes, _DOWN, (src.lease, array))
         else:
             self._copy_unstaged(queue, src, array, _DOWN)
 

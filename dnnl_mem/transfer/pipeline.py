@@ -17,7 +17,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -93,29 +93,46 @@ def _work(tasks: SimpleQueue[Callable[[], None] | None]) -> None:
 class Run:
     """Chunks shared out among threads, until they are used up or one thread fails."""
 
-    def __init__(self, chunks: Iterator[_Chunk], lane: Callable[[Iterator[_Chunk]], None]) -> None:
-        self._chunks = chunks
+    def __init__(
+        self, lane: Callable[[Iterator[_Chunk]], None], progress: Callable[[int], object] | None
+    ) -> None:
+        self._chunks: SimpleQueue[_Chunk | None] = SimpleQueue()
+        self._progress = progress
+        self._done = 0
         self._lane: Callable[[Iterator[_Chunk]], None] | None = lane
         self._cpus = os.sched_getaffinity(0)
         self._errors: list[BaseException] = []
         self._busy: list[threading.Lock] = []
         self._sizes_done: list[int] = []
 
-    def execute(self, workers: Workers, helpers: int, progress: Callable[[int], object] | None) -> None:
-        """Run a lane here and offer `helpers` more. `progress` is called on this thread only."""
+    def execute(self, chunks: Iterable[_Chunk], workers: Workers, helpers: int) -> None:
+        """Feed the helpers, then run a lane. `chunks` and `progress` run on this thread only."""
         assert self._lane is not None
         try:
             workers.offer(self._help, helpers)
-            self._lane(self._share(progress))
+            for chunk in chunks:
+                self._chunks.put(chunk)
+                self._report()
+            self._chunks.put(None)
+            self._lane(self._share(reporting=True))
         finally:
             # A helper that starts later finds no lane, so those in `_busy` are all there is to wait for.
             self._lane = None
+            self._chunks.put(None)
+            self._progress = None
+            self._join()
+        if self._errors:
+            raise self._errors.pop(0)
+
+    def _join(self) -> None:
+        try:
             for busy in self._busy.copy():
                 with busy:
                     pass
-            self._chunks = iter(())
-        if self._errors:
-            raise self._errors.pop(0)
+        except BaseException:
+            # A helper is at most a chunk from its end, and the caller is about to let go of the memory.
+            self._join()
+            raise
 
     def _help(self) -> None:
         busy = threading.Lock()
@@ -126,21 +143,27 @@ class Run:
             try:
                 if os.sched_getaffinity(0) != self._cpus:
                     os.sched_setaffinity(0, self._cpus)
-                lane(self._share(None))
+                lane(self._share(reporting=False))
             except BaseException as error:
                 if not self._errors:
                     self._errors.append(error)
             del lane
 
-    def _share(self, progress: Callable[[int], object] | None) -> Iterator[_Chunk]:
-        done = 0
-        while self._lane is not None and not self._errors and (chunk := next(self._chunks, None)) is not None:
+    def _share(self, reporting: bool) -> Iterator[_Chunk]:
+        while self._lane is not None and not self._errors:
+            if (chunk := self._chunks.get()) is None:
+                self._chunks.put(None)
+                return
             yield chunk
             self._sizes_done.append(chunk[2])
-            if progress is not None:
-                while self._sizes_done:
-                    done += self._sizes_done.pop()
-                progress(done)
+            if reporting:
+                self._report()
+
+    def _report(self) -> None:
+        if self._progress is not None and self._sizes_done:
+            while self._sizes_done:
+                self._done += self._sizes_done.pop()
+            self._progress(self._done)
 
 
 class Pipeline:
@@ -152,17 +175,18 @@ class Pipeline:
 
     def run(
         self,
-        stretches: Sequence[Stretch],
+        stretches: Iterable[Stretch],
+        total: int,
         direction: Direction | None,
         keepsakes: Sequence[object],
         lanes: int = MEMORY_LANES,
         progress: Callable[[int], object] | None = None,
     ) -> None:
-        """Move the stretches, which `keepsakes` keep alive, and block until done.
+        """Move the stretches, `total` bytes in all, which `keepsakes` keep alive, and block until done.
 
+        The first are under way while later ones are produced.
         With no direction their addresses are host-accessible, and stand in for the buffers.
         """
-        total = sum(nbytes for _, nbytes, _ in stretches)
         lanes = max(1, min(lanes, len(os.sched_getaffinity(0)), total // _SMALLEST_CHUNK))
         lane: Callable[[Iterator[_Chunk]], None] = partial(_direct_lane, keepsakes)
         step = _BUFFER_BYTES
@@ -172,14 +196,13 @@ class Pipeline:
             size = max(_SMALLEST_BUFFER, min(_BUFFER_BYTES, budget // lanes // _PAGE * _PAGE))
             step = min(size, max(_SMALLEST_CHUNK, round_up(total // (2 * lanes), _PAGE)))
             lane = partial(self._staged_lane, direction, size, keepsakes)
-        chunks = [
+        chunks = (
             (address + offset, offset, min(step, nbytes - offset), host_copy)
             for address, nbytes, host_copy in stretches
             for offset in range(0, nbytes, step)
-        ]
+        )
         try:
-            if chunks:
-                Run(iter(chunks), lane).execute(self._workers, min(lanes, len(chunks)) - 1, progress)
+            Run(lane, progress).execute(chunks, self._workers, lanes - 1)
         finally:
             if self._queues.context.unattended:
                 self.stop()

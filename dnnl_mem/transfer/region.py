@@ -3,13 +3,15 @@
 Invariants:
 
 - A region is never changed, and lies inside its lease's block.
-- Its elements are ordered as NumPy's C order would; with `rows`, the first axis is indexed by that array.
+- Its elements are ordered as NumPy's C order would; with `rows`, the first axis is that array
+  of indices into a table of `row_limit` rows.
 - Pieces come in that same order, so laying them end to end gives the packed array.
 """
 
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from dnnl_mem.transfer import host
 
 Shape = tuple[int, ...]
 BYTE = np.dtype(np.uint8)
+_FEW_ROWS = 64
 
 
 class RowIndexError(InvalidArgumentError, IndexError):
@@ -48,13 +51,14 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
 
 class Region:
     __slots__ = (
-        "_footprint",
         "address",
         "dense",
         "dtype",
         "lease",
         "nbytes",
+        "packed_axes",
         "read_only",
+        "row_limit",
         "rows",
         "shape",
         "strides",
@@ -69,6 +73,7 @@ class Region:
         shape: Shape,
         strides: Shape | None = None,
         rows: Offsets | None = None,
+        row_limit: int = 0,
     ) -> None:
         self.lease = lease
         self.address = address
@@ -77,9 +82,18 @@ class Region:
         self.shape = shape
         self.strides = packed_strides(shape, dtype.itemsize) if strides is None else strides
         self.rows = rows
+        self.row_limit = row_limit
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self.dense = strides is None or self.nbytes == 0 or self.packed_axes() == len(shape)
-        self._footprint: Footprint | None = None
+        # How many of the last axes lie end to end.
+        self.packed_axes = len(shape) - (rows is not None)
+        if strides is not None:
+            run = dtype.itemsize
+            for count in range(self.packed_axes):
+                if shape[~count] != 1 and strides[~count] != run:
+                    self.packed_axes = count
+                    break
+                run *= shape[~count]
+        self.dense = self.nbytes == 0 or self.packed_axes == len(shape)
 
     @classmethod
     def of_bytes(cls, span: Span) -> Region:
@@ -87,28 +101,25 @@ class Region:
         region = cls.__new__(cls)
         region.lease, region.address, region.nbytes, region.read_only = span
         region.dtype, region.shape, region.strides = BYTE, (span[2],), (1,)
-        region.rows = region._footprint = None
-        region.dense = True
+        region.rows = None
+        region.dense, region.packed_axes = True, 1
         return region
 
     def retyped(self, dtype: DType, shape: Shape) -> Region:
         """The bytes of a dense region as another type."""
         return Region(self.lease, self.address, self.read_only, dtype, shape)
 
-    def packed_axes(self) -> int:
-        """How many of the last axes lie end to end."""
-        run = self.dtype.itemsize
-        for count, (extent, stride) in enumerate(
-            zip(reversed(self.shape), reversed(self.strides), strict=True)
-        ):
-            if extent != 1 and stride != run:
-                return min(count, len(self.shape) - (self.rows is not None))
-            run *= extent
-        return len(self.shape) - (self.rows is not None)
+    @property
+    def in_order(self) -> bool:
+        """Whether `arranged` would change nothing."""
+        if self.packed_axes == len(self.shape) - (self.rows is not None):
+            return True
+        axes, flips = self.arrangement()
+        return not any(flips) and axes == tuple(range(len(axes)))
 
     def pieces(self, packed_axes: int | None = None) -> Pieces:
         """The runs made of the last `packed_axes` axes; by default, the longest possible."""
-        outer = len(self.shape) - (self.packed_axes() if packed_axes is None else packed_axes)
+        outer = len(self.shape) - (self.packed_axes if packed_axes is None else packed_axes)
         count, length = math.prod(self.shape[:outer]), math.prod(self.shape[outer:]) * self.dtype.itemsize
         if self.dense:
             return Pieces(self.address, None, count, length)
@@ -118,24 +129,26 @@ class Region:
         return Pieces(self.address, offsets, count, length)
 
     def extent(self) -> tuple[int, int]:
-        """The lowest address touched, and the end of the highest."""
+        """The lowest address touched and the end of the highest; for many rows, those of their table."""
         if self.dense:
             return self.address, self.address + self.nbytes
-        reach = [(0, (extent - 1) * stride) for extent, stride in zip(self.shape, self.strides, strict=True)]
-        if self.rows is not None:
-            reach[0] = (int(self.rows.min()) * self.strides[0], int(self.rows.max()) * self.strides[0])
-        return self.address + sum(map(min, reach)), self.address + sum(map(max, reach)) + self.dtype.itemsize
+        low = high = self.address
+        for axis, stride in enumerate(self.strides):
+            first, last = 0, self.shape[axis] - 1
+            if axis == 0 and self.rows is not None:
+                ends = self.rows.tolist() if len(self.rows) <= _FEW_ROWS else (0, self.row_limit - 1)
+                first, last = min(ends), max(ends)
+            low += (first if stride > 0 else last) * stride
+            high += (last if stride > 0 else first) * stride
+        return low, high + self.dtype.itemsize
 
     def footprint(self) -> Footprint:
-        if self._footprint is None:
-            start, end = self.extent()
-            plain = self if self.dense else self.arranged(self.arrangement())
-            address, offsets, count, length = plain.pieces()
-            if offsets is None or count == 1:
-                self._footprint = Footprint(start, end)
-            else:
-                self._footprint = Footprint(start, end, offsets + (address - start), length)
-        return self._footprint
+        start, end = self.extent()
+        return Footprint(start, end, None if self.dense else partial(self._pieces_from, start))
+
+    def _pieces_from(self, start: int) -> tuple[Offsets, int]:
+        address, offsets, _, length = self.arranged(self.arrangement()).pieces()
+        return (np.zeros(1, np.int64) if offsets is None else offsets) + (address - start), length
 
     def overlaps_itself(self) -> bool:
         """Whether strides make two elements share bytes, as broadcasting does. Rows are checked apart."""
@@ -169,7 +182,9 @@ class Region:
                 strides[axis] *= -1
         shape = tuple(self.shape[axis] for axis in axes)
         ordered = tuple(strides[axis] for axis in axes)
-        return Region(self.lease, address, self.read_only, self.dtype, shape, ordered, self.rows)
+        return Region(
+            self.lease, address, self.read_only, self.dtype, shape, ordered, self.rows, self.row_limit
+        )
 
     def index(self, key: Any) -> Region:
         """NumPy's basic indexing."""
@@ -195,11 +210,13 @@ class Region:
     def select(self, rows: Offsets) -> Region:
         """The given rows, which `check_rows` has passed."""
         shape = (len(rows), *self.shape[1:])
-        return Region(self.lease, self.address, self.read_only, self.dtype, shape, self.strides, rows)
+        return Region(
+            self.lease, self.address, self.read_only, self.dtype, shape, self.strides, rows, self.shape[0]
+        )
 
     def host_array(self) -> host.Array:
-        """An array over host-accessible memory: with `rows`, over as many as those index."""
-        shape = self.shape if self.rows is None else (int(self.rows.max(initial=-1)) + 1, *self.shape[1:])
+        """An array over host-accessible memory: with `rows`, over their whole table."""
+        shape = self.shape if self.rows is None else (self.row_limit, *self.shape[1:])
         return host.array_at(self.address, self.dtype, shape, self.strides, self.lease, self.read_only)
 
 
@@ -208,10 +225,6 @@ class Arrangement(NamedTuple):
 
     axes: tuple[int, ...]
     flips: tuple[bool, ...]
-
-    @property
-    def is_identity(self) -> bool:
-        return not any(self.flips) and self.axes == tuple(range(len(self.axes)))
 
     def apply(self, array: host.Array) -> host.Array:
         steps: Any = (*(slice(None, None, -1 if flipped else 1) for flipped in self.flips), ...)
@@ -241,11 +254,12 @@ def check_rows(indices: Any, shape: Shape, writing: bool, name: str) -> Offsets:
         return np.flatnonzero(given)
     if not len(given):
         return np.zeros(0, np.int64)
-    lowest, highest = int(given.min()), int(given.max())
-    if lowest < -count or highest >= count:
-        raise _out_of_range(highest if highest >= count else lowest, name, count)
     rows = given.astype(np.int64)
-    if lowest < 0:
+    # Read as unsigned, a negative index is huge, so one pass clears the common case.
+    if np.maximum.reduce(rows.view(np.uint64)) >= count:
+        lowest, highest = int(given.min()), int(given.max())
+        if lowest < -count or highest >= count:
+            raise _out_of_range(highest if highest >= count else lowest, name, count)
         rows[rows < 0] += count
     if writing:
         ordered = np.sort(rows)
