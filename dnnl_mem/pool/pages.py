@@ -50,7 +50,7 @@ class Pages:
         self._holes_stale = False
         self._patience = _PATIENCE_SECONDS
         self.rebuild([])
-        supply.context.finalize(self, _release_reservations, memory, self._reservations)
+        supply.context.finalize(self, _release_reservations, memory, self._reservations, self._leaving)
 
     def rebuild(self, used: list[tuple[int, int]]) -> None:
         self.free = Arena()
@@ -263,6 +263,10 @@ class Pages:
             yield start, end - start
 
 
-def _release_reservations(memory: VirtualMemory, reservations: dict[int, int]) -> None:
+def _release_reservations(
+    memory: VirtualMemory, reservations: dict[int, int], leaving: dict[int, int]
+) -> None:
     for start, size in reservations.items():
-        release(memory.release, start, size)
+        # Pages whose release was interrupted may still be in use, and are leaked with their addresses.
+        if not any(start <= address < start + size for address in leaving):
+            release(memory.release, start, size)
