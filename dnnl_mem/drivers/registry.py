@@ -27,7 +27,7 @@ BACKENDS = {
     "sim": _Entry(discovered=False, vendor=False),
 }
 
-_NAME = re.compile(r"([a-z_]+)(?:\s*:\s*([0-9]{1,6}(?:\.[0-9]{1,6})*))?")
+_NAME = re.compile(r"([a-z_]+)(?:\s*:\s*([0-9]{1,6}(?:\.[0-9]{1,6}){0,3}))?")
 _started_by: dict[str, int] = {}
 
 
