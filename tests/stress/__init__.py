@@ -1,0 +1,1 @@
+"""Random, failing and interrupted use of the simulated device."""

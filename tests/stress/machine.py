@@ -1,0 +1,36 @@
+"""Running seeded episodes of random steps against the model."""
+
+import itertools
+import sys
+from collections import deque
+from unittest import mock
+
+from tests.stress import steps
+from tests.stress.scale import small_thresholds
+from tests.stress.world import World
+
+EPISODE_STEPS = 500
+
+
+def run_episode(seed):
+    """Return how often each step, and each unusual outcome, came up."""
+    world, recent = World(seed), deque(maxlen=12)
+    functions, weights = list(steps.STEPS), list(itertools.accumulate(steps.STEPS.values()))
+    violations = world.device._violations
+
+    def in_a_finalizer(unraisable):
+        violations.append(f"a finalizer raised {unraisable.exc_value!r}")
+
+    try:
+        with small_thresholds(), mock.patch.object(sys, "unraisablehook", in_a_finalizer):
+            for function in world.rng.choices(functions, cum_weights=weights, k=EPISODE_STEPS):
+                function = function if world.handles else steps.allocate
+                recent.append(function.__name__)
+                function(world)
+                assert not violations, violations
+                world.outcomes[function.__name__] += 1
+            world.end()
+    except Exception as error:
+        error.add_note(f"after {', '.join(recent)}; repeat with `python -m tests.stress 1 --seed {seed}`")
+        raise
+    return world.outcomes

@@ -1,0 +1,22 @@
+"""How long the stress tests run, and how they reach the paths for large data with little of it."""
+
+import contextlib
+import os
+from unittest import mock
+
+from dnnl_mem.transfer import mover, pipeline
+from tests.conformance.helpers import KIB
+
+SCALE = int(os.environ.get("DNNL_MEM_TEST_SCALE") or 1)
+UNSTAGED_BYTES = 40 * KIB
+PIPELINED_BYTES = 400 * KIB
+
+
+@contextlib.contextmanager
+def small_thresholds():
+    """Within it, the two sizes above are past staging, and several chunks for each lane of the pipeline."""
+    with (
+        mock.patch.multiple(mover, _STAGED_BYTES=32 * KIB, PIPELINE_ABOVE=128 * KIB),
+        mock.patch.multiple(pipeline, _SMALLEST_CHUNK=64 * KIB, _BUFFER_BYTES=64 * KIB),
+    ):
+        yield
