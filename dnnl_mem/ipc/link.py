@@ -140,8 +140,8 @@ def _translated(call: str) -> Iterator[None]:
         raise _gone() from None
     except TimeoutError:
         raise DriverError(
-            f"the exporting process did not answer within {TIMEOUT_SECONDS:g} seconds: it is stopped, or "
-            "in a long call that holds the GIL; open the handle again once it runs",
+            f"the exporting process did not answer within {TIMEOUT_SECONDS:g} seconds: it is stopped, out "
+            "of file descriptors, or in a long call that holds the GIL; open the handle again later",
             call,
             errno.ETIMEDOUT,
         ) from None

@@ -16,6 +16,7 @@ import hmac
 import logging
 import os
 import select
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -92,13 +93,17 @@ class Server:
                     else:
                         self._attend(descriptor)
                 except Exception as error:
-                    # The thread must go on, since only it lets go of the holds. Most likely the process
-                    # is out of descriptors, and would fail again at once.
+                    # The thread must go on, since only it lets go of the holds. The log gets text alone,
+                    # because a traceback would keep a lease.
                     _log.debug("could not serve an importer: %s", str(error))
-                    time.sleep(_RETRY_SECONDS)
 
     def _accept(self) -> None:
-        client = wire.Socket(self._listener.accept()[0].detach())
+        try:
+            client = wire.Socket(self._listener.accept()[0].detach())
+        except OSError:
+            # Out of descriptors, most likely. The client stays queued, so polling would spin.
+            time.sleep(_RETRY_SECONDS)
+            raise
         if client.peer_is_us():
             self._clients[client.fileno()] = client, {}
             self._poll.register(client, select.POLLIN)
@@ -112,7 +117,7 @@ class Server:
                 if verb == wire.RELEASE:
                     holds.pop(number, None)
                     return
-                if verb == wire.OPEN and reply_to is not None:
+                if verb == wire.OPEN and reply_to is not None and stat.S_ISSOCK(os.fstat(reply_to).st_mode):
                     # An importer that has stopped waiting for the reply may still have other imports.
                     with contextlib.suppress(ConnectionError), wire.Socket(os.dup(reply_to)) as reply:
                         self._answer(reply, Key(self.name, allocation, token), importer, holds, number)

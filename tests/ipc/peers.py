@@ -112,3 +112,7 @@ def fill(state, handle, byte):
 def drop_all(state):
     state.kept.clear()
     gc.collect()
+
+
+def drop_last(state):
+    state.kept.pop()
