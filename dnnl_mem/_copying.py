@@ -103,9 +103,10 @@ def _copy_between_peers(caller: Core, dst: Side, src: Side) -> bool:
     arguments = (dst.region.address, src.region.address, dst.region.nbytes, Direction.DEVICE_TO_DEVICE)
     try:
         near.queue.submit((near.region.lease,), caller.driver.copy, *arguments)
-    finally:
+        near.queue.wait()
+    except BaseException:
         near.queue.keep(far.region.lease)
-    near.queue.wait()
+        raise
     return True
 
 

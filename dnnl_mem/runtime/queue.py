@@ -7,6 +7,7 @@ Invariants:
    may still be queued. It is noted in `block.guests` before the work is submitted.
 3. The host is in no queue's order: it waits for home and guests before it touches the memory.
 4. Borrowed memory has no pool to hold it back, so the queue keeps its owner until the work has ended.
+5. `keep` follows its work inside a `try`, and is repeated in the handler. Ctrl-C could cut a `finally` short.
 """
 
 from __future__ import annotations
@@ -95,14 +96,10 @@ class Queue:
             visited = [lease for lease in leases if self._admit(lease)]
             try:
                 work(self.handle, *args)
-            finally:
-                ticket = next(backlog.tickets)
-                for lease in visited:
-                    lease.block.guests[self] = ticket  # type: ignore[index]
-                for lease in leases:
-                    if isinstance(lease.origin, Loan):
-                        block = lease.block
-                        self.keep(lease.origin.owner, block.address, block.address + block.nbytes)
+                self._note_submitted(leases, visited)
+            except BaseException:
+                self._note_submitted(leases, visited)
+                raise
         if self.context.driver.traits.host_only:
             backlog.advance(next(backlog.tickets))
 
@@ -127,6 +124,15 @@ class Queue:
             self._admit(lease, ordered)
         if isinstance(lease.origin, Loan) and not lease.origin.guarded:
             self.peers.guard(lease)
+
+    def _note_submitted(self, leases: Sequence[Lease], visited: list[Lease]) -> None:
+        ticket = next(self.backlog.tickets)
+        for lease in visited:
+            lease.block.guests[self] = ticket  # type: ignore[index]
+        for lease in leases:
+            if isinstance(lease.origin, Loan):
+                block = lease.block
+                self.keep(lease.origin.owner, block.address, block.address + block.nbytes)
 
     def _admit(self, lease: Lease, ordered: bool = True) -> bool:
         """Make this queue a guest; return whether the use should be stamped with its ticket afterwards."""

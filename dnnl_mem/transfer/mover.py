@@ -177,8 +177,10 @@ class Mover:
             ctypes.memmove(snapshot.block.address, address, nbytes)
             try:
                 self.queue_staged(queue, dst, snapshot.block.address, _UP)
-            finally:
                 queue.keep(snapshot, 0, 0, nbytes)
+            except BaseException:
+                queue.keep(snapshot)
+                raise
         elif dst.dense and nbytes > PIPELINE_ABOVE:
             self.wait_for_users(dst.lease, queue)
             stretch = (dst.address, nbytes, pipeline.from_memory(address))
@@ -212,9 +214,10 @@ class Mover:
         self.wait_for_users(region.lease, queue)
         try:
             self.queue_staged(queue, region, host.address_of(array), direction, pinned=False)
-        finally:
+            queue.wait()
+        except BaseException:
             queue.keep(array)
-        queue.wait()
+            raise
 
 
 def copy_through_host(

@@ -60,8 +60,10 @@ def copy_by_kernel(
         driver.row_kernel.copy(
             stream, dst.address, addresses[0], src.address, addresses[1], dst.count, dst.length, bits & -bits
         )
-    finally:
         queue.keep(lease, weight=lease.block.nbytes)
+    except BaseException:
+        queue.keep(lease)
+        raise
 
 
 def shortest_period(pattern: bytes) -> bytes:
@@ -82,8 +84,10 @@ def fill(
     try:
         inwards = Direction.HOST_TO_DEVICE if on_device else Direction.HOST_TO_HOST
         driver.copy(stream, address, host.address_of(seed), done, inwards)
-    finally:
         queue.keep(seed, weight=done)
+    except BaseException:
+        queue.keep(seed)
+        raise
     within = Direction.DEVICE_TO_DEVICE if on_device else Direction.HOST_TO_HOST
     while done < nbytes:
         step = min(done, nbytes - done)
