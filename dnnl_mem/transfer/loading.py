@@ -12,7 +12,7 @@ from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.checkpoint import Shard, TensorEntry, open_checkpoint
 from dnnl_mem.transfer.mover import Mover
-from dnnl_mem.transfer.pipeline import FILE_LANES, Stretch
+from dnnl_mem.transfer.pipeline import Stretch
 from dnnl_mem.transfer.region import Region
 
 _Window = ctypes.c_char * (1 << 40)
@@ -38,20 +38,19 @@ def load(
                 yield regions[-1].address, entry.nbytes, partial(_read, shard, entry)
 
     def report(done: int) -> None:
-        # The last chunks have been read by now, but may not have arrived.
-        if progress is not None and done < total:
+        if progress is not None:
             progress(done, total)
 
     try:
         with open_checkpoint(path) as shards:
             total = sum(entry.nbytes for shard in shards for entry in shard.tensors)
             direction = None if kind is Kind.HOST else Direction.HOST_TO_DEVICE
-            mover.pipeline.run(stretches(shards), total, direction, regions, FILE_LANES, report)
+            mover.pipeline.run(stretches(shards), total, direction, regions, report)
     finally:
         # An exception's traceback keeps this frame, and must not keep a whole checkpoint with it.
         regions.clear()
-    if progress is not None:
-        progress(total, total)
+    if total == 0:
+        report(0)
 
 
 def _read(shard: Shard, entry: TensorEntry, address: int, offset: int, nbytes: int) -> None:

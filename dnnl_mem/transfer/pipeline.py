@@ -1,32 +1,35 @@
 """Moving pageable memory and files at the speed of the link.
 
-One thread copies about a fifth as fast as the link moves, so the work is cut into chunks and spread over
-lanes. A lane is a thread, a queue and two pinned buffers: while the device reads or writes one buffer, the
-thread fills or empties the other.
+One thread copies a fraction of what the link moves, so the work is cut into chunks that go round a ring of
+pinned buffers. Workers only fill or empty buffers; the calling thread makes every driver call. Copying a
+chunk flushes a core's caches, after which Python and the driver run ten times slower there, and that part
+is serial.
 
 Invariants:
 
-- The caller has waited for all other work on the memory, and runs a lane itself. A run therefore ends even
-  if no worker ever turns up, which is what makes nested and concurrent runs safe.
-- However a run ends, each lane's queue keeps its buffers and the run's memory until its work has ended.
-- Workers are daemon threads that hold nothing between runs.
+- The caller has waited for all other work on the memory.
+- A slot is in one place at a time: with a worker, on a queue, or with the caller.
+- However a run ends, no worker touches its memory afterwards, and its queues keep that memory and the
+  buffers until their work has ended.
+- Workers are daemon threads that never wait for a run and hold nothing between tasks, so runs may nest
+  and overlap.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
 from dnnl_mem.drivers.base import Direction
-from dnnl_mem.pool.arena import round_up
 from dnnl_mem.pool.policy import MIB
 from dnnl_mem.runtime import fork
 from dnnl_mem.runtime.context import release
-from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue, Queues
 from dnnl_mem.transfer.staging import Staging
 
@@ -36,12 +39,13 @@ Stretch = tuple[int, int, HostCopy]
 """A device address, a size, and the host side that goes with them."""
 _Chunk = tuple[int, int, int, HostCopy]
 
-MEMORY_LANES = 8
-FILE_LANES = 12
-_BUFFER_BYTES = 4 * MIB
+_MOST_WORKERS = 15
+_SLOTS_PER_WORKER = 2
+_BUFFER_BYTES = 2 * MIB
 _SMALLEST_CHUNK = MIB
 _SMALLEST_BUFFER = 64 << 10
-_PAGE = 4096
+# While the caller waits for one copy, the next is already running.
+_COPIES_IN_FLIGHT = 3
 
 
 def from_memory(address: int) -> HostCopy:
@@ -52,126 +56,179 @@ def into_memory(address: int) -> HostCopy:
     return lambda buffer, offset, nbytes: ctypes.memmove(address + offset, buffer, nbytes)
 
 
-class Workers:
-    """Threads that start on first need and end with `stop`."""
+class _Slot:
+    """A buffer, the worker that serves it, and the chunk that it carries."""
+
+    __slots__ = ("buffer", "chunk", "error", "finished", "lock", "memory", "send")
+
+    chunk: _Chunk | None
+
+    def __init__(self, send: Callable[[_Slot], None], finished: SimpleQueue[_Slot]) -> None:
+        self.send = send
+        self.finished = finished
+        self.lock = threading.Lock()
+        self.buffer = 0
+        self.memory: object = None
+        self.chunk = None
+        self.error: Exception | None = None
+
+    def copy_on_host(self) -> None:
+        with self.lock:
+            if self.chunk is not None:
+                address, offset, nbytes, host_copy = self.chunk
+                try:
+                    host_copy(self.buffer or address, offset, nbytes)
+                except Exception as error:
+                    self.error = error
+        self.finished.put(self)
+
+
+class _Workers:
+    """Threads that start on first need and end with `stop`. Each has its own inbox, so they wake together."""
 
     def __init__(self) -> None:
-        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[tuple[int, SimpleQueue[_Slot | None]]] = []
+        self._cpus: set[int] = set()
         fork.watch(self)
 
-    def offer(self, task: Callable[[], None], count: int) -> None:
-        """Let up to `count` threads run `task`."""
-        while len(self._threads) < count:
-            thread = threading.Thread(
-                target=_work, args=(self._tasks,), name="dnnl_mem-pipeline", daemon=True
-            )
+    def hire(self, count: int) -> list[Callable[[_Slot], None]]:
+        """How to send a slot to each of up to `count` workers; with none to be had, the caller works."""
+        cpus, threads = os.sched_getaffinity(0), self._threads
+        if cpus != self._cpus:
+            self._cpus = cpus
+            for thread_id, _ in threads:
+                os.sched_setaffinity(thread_id, cpus)
+        count = min(count, len(cpus)) if len(cpus) > 1 else 0
+        while len(threads) < count:
+            inbox: SimpleQueue[_Slot | None] = SimpleQueue()
+            thread = threading.Thread(target=_work, args=(inbox,), name="dnnl_mem-pipeline", daemon=True)
             try:
                 thread.start()
             except RuntimeError:
                 break
-            self._threads.append(thread)
-        for _ in range(min(count, len(self._threads))):
-            self._tasks.put(task)
+            except BaseException:
+                inbox.put(None)
+                raise
+            threads.append((thread.native_id or 0, inbox))
+        return [inbox.put for _, inbox in threads[:count]] or [_Slot.copy_on_host]
 
     def stop(self) -> None:
-        if self._threads:
-            tasks, self._tasks, self._threads = self._tasks, SimpleQueue(), []
-            tasks.put(None)
+        threads, self._threads = self._threads, []
+        for _, inbox in threads:
+            inbox.put(None)
 
     def _after_fork(self) -> None:
-        self._tasks, self._threads = SimpleQueue(), []
+        self._threads = []
 
 
-def _work(tasks: SimpleQueue[Callable[[], None] | None]) -> None:
-    while (task := tasks.get()) is not None:
-        task()
-        del task
-    tasks.put(None)
+def _work(inbox: SimpleQueue[_Slot | None]) -> None:
+    while (slot := inbox.get()) is not None:
+        slot.copy_on_host()
+        del slot
 
 
-class Run:
-    """Chunks shared out among threads, until they are used up or one thread fails."""
+class _Run:
+    """One transfer. With no queues, the chunks' addresses are host memory and serve as the buffers."""
 
     def __init__(
-        self, lane: Callable[[Iterator[_Chunk]], None], progress: Callable[[int], object] | None
+        self, chunks: Iterator[_Chunk], queues: list[Queue], progress: Callable[[int], object] | None
     ) -> None:
-        self._chunks: SimpleQueue[_Chunk | None] = SimpleQueue()
+        self.slots: list[_Slot] = []
+        self._finished: SimpleQueue[_Slot] = SimpleQueue()
+        self._chunks = chunks
+        self._queues = queues
+        self._next_queue = itertools.cycle(queues)
+        self._in_flight: deque[tuple[Queue, _Slot]] = deque()
+        self._with_workers = 0
         self._progress = progress
         self._done = 0
-        self._lane: Callable[[Iterator[_Chunk]], None] | None = lane
-        self._cpus = os.sched_getaffinity(0)
-        self._errors: list[BaseException] = []
-        self._busy: list[threading.Lock] = []
-        self._sizes_done: list[int] = []
 
-    def execute(self, chunks: Iterable[_Chunk], workers: Workers, helpers: int) -> None:
-        """Feed the helpers, then run a lane. `chunks` and `progress` run on this thread only."""
-        assert self._lane is not None
-        try:
-            workers.offer(self._help, helpers)
-            for chunk in chunks:
-                self._chunks.put(chunk)
-                self._report()
-            self._chunks.put(None)
-            self._lane(self._share(reporting=True))
-        finally:
-            # A helper that starts later finds no lane, so those in `_busy` are all there is to wait for.
-            self._lane = None
-            self._chunks.put(None)
-            self._progress = None
-            self._join()
-        if self._errors:
-            raise self._errors.pop(0)
+    def execute(
+        self,
+        senders: list[Callable[[_Slot], None]],
+        new_buffer: Callable[[], tuple[object, int]],
+        downwards: bool,
+    ) -> None:
+        """Make a slot for each sender, and send them round until the chunks are used up."""
+        start = self._copy_down if downwards else self._send
+        after_host = self._recycle if downwards or not self._queues else self._copy_up
+        self._start, self._after_device = start, self._send if downwards else self._recycle
+        for send in senders:
+            if (chunk := next(self._chunks, None)) is None:
+                break
+            slot = _Slot(send, self._finished)
+            self.slots.append(slot)
+            if self._queues:
+                slot.memory, slot.buffer = new_buffer()
+            slot.chunk = chunk
+            start(slot)
+        while self._with_workers or self._in_flight:
+            if self._in_flight and (not self._with_workers or self._finished.empty()):
+                self._after_device(self._land())
+                continue
+            slot = self._finished.get()
+            self._with_workers -= 1
+            if slot.error is not None:
+                raise slot.error
+            after_host(slot)
 
-    def _join(self) -> None:
+    def finish(self) -> None:
+        """Call off the workers, each at most a chunk from its end, and let go of everything."""
         try:
-            for busy in self._busy.copy():
-                with busy:
-                    pass
+            for slot in self.slots:
+                slot.chunk = None
+            for slot in self.slots:
+                with slot.lock:
+                    slot.memory = slot.error = None
         except BaseException:
-            # A helper is at most a chunk from its end, and the caller is about to let go of the memory.
-            self._join()
+            self.finish()
             raise
+        # An exception's traceback keeps this object, and must not keep memory with it.
+        vars(self).clear()
 
-    def _help(self) -> None:
-        busy = threading.Lock()
-        with busy:
-            self._busy.append(busy)
-            if (lane := self._lane) is None:
-                return
-            try:
-                if os.sched_getaffinity(0) != self._cpus:
-                    os.sched_setaffinity(0, self._cpus)
-                lane(self._share(reporting=False))
-            except BaseException as error:
-                if not self._errors:
-                    self._errors.append(error)
-            del lane
+    def _send(self, slot: _Slot) -> None:
+        self._with_workers += 1
+        slot.send(slot)
 
-    def _share(self, reporting: bool) -> Iterator[_Chunk]:
-        while self._lane is not None and not self._errors:
-            if (chunk := self._chunks.get()) is None:
-                self._chunks.put(None)
-                return
-            yield chunk
-            self._sizes_done.append(chunk[2])
-            if reporting:
-                self._report()
-
-    def _report(self) -> None:
-        if self._progress is not None and self._sizes_done:
-            while self._sizes_done:
-                self._done += self._sizes_done.pop()
+    def _recycle(self, slot: _Slot) -> None:
+        assert slot.chunk is not None
+        self._done += slot.chunk[2]
+        slot.chunk = next(self._chunks, None)
+        if slot.chunk is not None:
+            self._start(slot)
+        if self._progress is not None:
             self._progress(self._done)
+
+    def _copy_up(self, slot: _Slot) -> None:
+        assert slot.chunk is not None
+        self._launch(slot, slot.chunk[0], slot.buffer, slot.chunk[2], Direction.HOST_TO_DEVICE)
+
+    def _copy_down(self, slot: _Slot) -> None:
+        assert slot.chunk is not None
+        self._launch(slot, slot.buffer, slot.chunk[0], slot.chunk[2], Direction.DEVICE_TO_HOST)
+
+    def _launch(self, slot: _Slot, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        landed = self._land() if len(self._in_flight) == len(self._queues) else None
+        queue = next(self._next_queue)
+        queue.context.driver.copy(queue.handle, dst, src, nbytes, direction)
+        self._in_flight.append((queue, slot))
+        if landed is not None:
+            self._after_device(landed)
+
+    def _land(self) -> _Slot:
+        # The queue holds only this one short copy, so the wait need not be interruptible.
+        queue, slot = self._in_flight.popleft()
+        queue.is_idle(None)
+        return slot
 
 
 class Pipeline:
     def __init__(self, queues: Queues, staging: Staging) -> None:
         self._queues = queues
         self._staging = staging
-        self._workers = Workers()
-        self._idle_queues: list[Queue] = []
+        self._workers = _Workers()
+        self._idle_queues: list[list[Queue]] = []
+        self._running: list[None] = []
 
     def run(
         self,
@@ -179,97 +236,62 @@ class Pipeline:
         total: int,
         direction: Direction | None,
         keepsakes: Sequence[object],
-        lanes: int = MEMORY_LANES,
         progress: Callable[[int], object] | None = None,
     ) -> None:
-        """Move the stretches, `total` bytes in all, which `keepsakes` keep alive, and block until done.
+        """Move the stretches, `total` bytes in all, which `keepsakes` keep alive. Blocks until done.
 
-        The first are under way while later ones are produced.
-        With no direction their addresses are host-accessible, and stand in for the buffers.
+        The first are under way while later ones are produced. With no direction their addresses are
+        host memory. `stretches` and `progress` run on the calling thread.
         """
-        lanes = max(1, min(lanes, len(os.sched_getaffinity(0)), total // _SMALLEST_CHUNK))
-        lane: Callable[[Iterator[_Chunk]], None] = partial(_direct_lane, keepsakes)
-        step = _BUFFER_BYTES
-        if direction is not None:
-            budget = self._staging.pipeline_limit // 2
-            lanes = max(1, min(lanes, budget // _SMALLEST_CHUNK))
-            size = max(_SMALLEST_BUFFER, min(_BUFFER_BYTES, budget // lanes // _PAGE * _PAGE))
-            step = min(size, max(_SMALLEST_CHUNK, round_up(total // (2 * lanes), _PAGE)))
-            lane = partial(self._staged_lane, direction, size, keepsakes)
+        budget = self._staging.pipeline_limit
+        size = max(_SMALLEST_BUFFER, min(_BUFFER_BYTES, budget // 4 // _SMALLEST_BUFFER * _SMALLEST_BUFFER))
+        most_slots = max(_SLOTS_PER_WORKER, budget // size)
+        step = size if total >= _MOST_WORKERS * _SLOTS_PER_WORKER * size else min(size, _SMALLEST_CHUNK)
         chunks = (
             (address + offset, offset, min(step, nbytes - offset), host_copy)
             for address, nbytes, host_copy in stretches
             for offset in range(0, nbytes, step)
         )
+        queues = [] if direction is None else self._borrow_queues()
+        run = _Run(chunks, queues, progress)
         try:
-            Run(lane, progress).execute(chunks, self._workers, lanes - 1)
+            self._running.append(None)
+            senders = self._workers.hire(
+                min(_MOST_WORKERS, min(most_slots, total // step) // _SLOTS_PER_WORKER)
+            )
+            run.execute(
+                senders * _SLOTS_PER_WORKER,
+                partial(self._buffer, size),
+                direction is Direction.DEVICE_TO_HOST,
+            )
+        except BaseException:
+            for queue in queues:
+                queue.keep((*keepsakes, *(slot.memory for slot in run.slots)))
+            for queue in queues:
+                release(queue.is_idle, None)
+            raise
         finally:
+            run.finish()
+            if queues:
+                self._idle_queues.append(queues)
+            del self._running[-1:]
             if self._queues.context.unattended:
                 self.stop()
 
     def stop(self) -> None:
-        self._workers.stop()
-        self._idle_queues.clear()
+        """End the threads and drop the queues; or leave that to the last run that is under way."""
+        if not self._running:
+            self._workers.stop()
+            self._idle_queues.clear()
 
-    def _staged_lane(
-        self, direction: Direction, size: int, keepsakes: Sequence[object], chunks: Iterator[_Chunk]
-    ) -> None:
+    def _borrow_queues(self) -> list[Queue]:
         try:
-            queue = self._idle_queues.pop()
+            return self._idle_queues.pop()
         except IndexError:
-            queue = self._queues.create()
-        buffers: list[object] = []
-        try:
-            addresses = [self._buffer(size, buffers) for _ in range(2)]
-            (_upload if direction is Direction.HOST_TO_DEVICE else _download)(queue, addresses, chunks)
-        except BaseException:
-            queue.keep((*keepsakes, *buffers))
-            release(queue.is_idle, None)
-            raise
-        finally:
-            # An exception's traceback keeps this frame, and must not keep pinned memory with it.
-            buffers.clear()
-            self._idle_queues.append(queue)
+            return [self._queues.create() for _ in range(_COPIES_IN_FLIGHT)]
 
-    def _buffer(self, size: int, buffers: list[object]) -> int:
-        lease: Lease | None = self._staging.take_for_pipeline(size)
-        if lease is not None:
-            buffers.append(lease)
-            return lease.block.address
+    def _buffer(self, size: int) -> tuple[object, int]:
+        if (lease := self._staging.take_for_pipeline(size)) is not None:
+            return lease, lease.block.address
         pageable = ctypes.create_string_buffer(size)
-        buffers.append(pageable)
-        return ctypes.addressof(pageable)
-
-
-def _direct_lane(keepsakes: Sequence[object], chunks: Iterator[_Chunk]) -> None:
-    for address, offset, nbytes, host_copy in chunks:
-        host_copy(address, offset, nbytes)
-
-
-# A lane's queue holds only its own short copies, so these waits need not be interruptible.
-
-
-def _upload(queue: Queue, buffers: list[int], chunks: Iterator[_Chunk]) -> None:
-    driver, in_flight = queue.context.driver, False
-    for address, offset, nbytes, host_copy in chunks:
-        host_copy(buffers[0], offset, nbytes)
-        if in_flight:
-            driver.synchronize(queue.handle, None)
-        driver.copy(queue.handle, address, buffers[0], nbytes, Direction.HOST_TO_DEVICE)
-        in_flight = True
-        buffers.reverse()
-    queue.is_idle(None)
-
-
-def _download(queue: Queue, buffers: list[int], chunks: Iterator[_Chunk]) -> None:
-    driver = queue.context.driver
-    empty_previous = None
-    for address, offset, nbytes, host_copy in chunks:
-        driver.copy(queue.handle, buffers[0], address, nbytes, Direction.DEVICE_TO_HOST)
-        if empty_previous is not None:
-            empty_previous()
-        queue.is_idle(None)
-        empty_previous = partial(host_copy, buffers[0], offset, nbytes)
-        buffers.reverse()
-    if empty_previous is not None:
-        empty_previous()
+        return pageable, ctypes.addressof(pageable)
