@@ -50,6 +50,10 @@ class Core:
         assert handle is not None
         return self.queues.borrow(handle)
 
+    def serve_on(self, handle: int, owner: object) -> None:
+        """Make a framework's queue the service queue. Only for an engine that has not been used yet."""
+        self.service = self.queues.borrow(handle, owner)
+
     def queue_of(self, stream: Any) -> Queue:
         """The queue behind an open `Stream` of this engine."""
         if not hasattr(stream, "_open_queue"):
@@ -153,6 +157,8 @@ class Core:
             if not contains(found, address, nbytes):
                 raise _overrun(address, nbytes, found.block.address, found.block.nbytes)
             return None if found in self.sublet else found
+        if not self._tended:
+            return None
         return next((lease for lease in self._tended if contains(lease, address, nbytes)), None)
 
     def wrap(self, address: int, nbytes: int, owner: object, vouched: bool, read_only: bool = False) -> Span:

@@ -233,10 +233,10 @@ class Engine:
 
         The producer's queued work is ordered before `stream`, by default the service stream.
         """
-        from dnnl_mem.interop.dlpack import import_region
+        import dnnl_mem.interop.dlpack as dlpack
 
         core = self._open_core()
-        region = import_region(core, x, core.service if stream is None else core.queue_of(stream))
+        region = dlpack.import_region(core, x, core.service if stream is None else core.queue_of(stream))
         start, end = region.extent()
         return TensorView(bind(self, (region.lease, start, end - start, region.read_only)), region)
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+_is_alive: Any = partial(operator.is_not, None)
 
 
 class Roster(Generic[T]):
@@ -25,4 +29,7 @@ class Roster(Generic[T]):
         self._members[weakref.ref(member, self._members.pop)] = None
 
     def __iter__(self) -> Iterator[T]:
-        return (member for watch in self._members.copy() if (member := watch()) is not None)
+        return filter(_is_alive, map(operator.call, self._members.copy()))
+
+    def __bool__(self) -> bool:
+        return bool(self._members)
