@@ -3,6 +3,7 @@
 #   make demo           the main job, on the best engine present
 #   make test           the tests, then the conformance suite in every rig
 #   make test-install   a wheel and a git URL, on each supported Python and the oldest dependencies
+#   make test-dpctl     dpctl and dpnp on Intel's GPU driver, with no hardware (a 1.6 GB install)
 #   make lint           ruff and mypy
 #
 # `make test EXTRAS=test` leaves out PyTorch and the other large frameworks, and skips their tests.
@@ -13,7 +14,7 @@ EXTRAS ?= test,lint,frameworks,bench
 BIN := .venv/bin
 READY := .venv/.installed-$(EXTRAS)
 
-.PHONY: demo test test-install lint
+.PHONY: demo test test-install test-dpctl lint
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
@@ -25,6 +26,9 @@ test: $(READY)
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/test_install.py
 
+test-dpctl: .venv-dpctl/.installed
+	.venv-dpctl/bin/python -m tests.interop.dpctl_rig
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -34,11 +38,18 @@ lint: $(READY)
 	.venv-demo/bin/python -m pip install --quiet --editable .
 	@touch $@
 
+# dpnp's tensors need none of its dependencies but dpctl.
+.venv-dpctl/.installed: pyproject.toml | .venv-dpctl/bin/pip
+	.venv-dpctl/bin/python -m pip install --editable . pytest pytest-timeout \
+		dpctl==0.22.1 'intel-sycl-rt==2026.2.*' 'intel-opencl-rt==2026.2.*'
+	.venv-dpctl/bin/python -m pip install --no-deps dpnp==0.20.0
+	@touch $@
+
 $(READY): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
 	@touch $@
 
-.venv/bin/pip .venv-demo/bin/pip: %/bin/pip:
+.venv/bin/pip .venv-demo/bin/pip .venv-dpctl/bin/pip: %/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'dnnl_mem needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)' >&2; exit 1; }
 	$(PYTHON) -m venv $*

@@ -10,9 +10,11 @@ Invariants:
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -32,7 +34,16 @@ HOST: Device = (CPU, 0)
 VERSION = (1, 1)
 
 _READ_ONLY, _COPIED = 1, 2
-_MAX_DIMENSIONS = 64
+
+# The structures of dlpack.h. Each is read in one call, which is quicker than a ctypes field at a time.
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
+_TENSOR = Struct("PiiiBBHPPQ")
+"""data, device type, device id, ndim, type code, bits, lanes, shape, strides, byte offset"""
+_HEADER = Struct("IIPPQ")
+"""Before a versioned tensor: major, minor, context, deleter, flags"""
+_LEGACY_TRAILER = Struct("PP")
+"""After a legacy tensor: context, deleter"""
+_AXES = [Struct(f"{ndim}q") for ndim in range(65)]
 
 _NARROW_CODES = {
     "bfloat16": 4,
@@ -51,41 +62,11 @@ _PLAIN_TYPES = {dtype.type for dtype in _PLAIN}
 _NAMES = {(_KIND_CODES[dtype.kind], 8 * dtype.itemsize): dtype.name for dtype in _PLAIN} | {
     (code, 8 * _dtypes.NARROW_FLOATS[name]): name for name, code in _NARROW_CODES.items()
 }
-_BITS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16)}
+_BITS: dict[int, DType] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16)}
 
 
 class ExchangeError(InvalidArgumentError, BufferError):
     """The data cannot be exchanged as asked. DLPack's users catch the one base, ours the other."""
-
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_uint64),
-        ("device_type", c_int32),
-        ("device_id", c_int32),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    )
-
-
-class _Legacy(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("context", c_void_p), ("deleter", c_void_p))
-
-
-class _Versioned(ctypes.Structure):
-    _fields_ = (
-        ("major", c_uint32),
-        ("minor", c_uint32),
-        ("context", c_void_p),
-        ("deleter", c_void_p),
-        ("flags", c_uint64),
-        ("tensor", _Tensor),
-    )
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -96,7 +77,7 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 _is_valid = _python_function("PyCapsule_IsValid", c_int, c_char_p)
 _pointer_of = _python_function("PyCapsule_GetPointer", c_void_p, c_char_p)
 _rename = _python_function("PyCapsule_SetName", c_int, c_char_p)
-_Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
+_deleter_at = functools.lru_cache(64)(ctypes.PYFUNCTYPE(None, c_void_p))
 
 
 def is_plain(dtype: DType) -> bool:
@@ -135,22 +116,21 @@ def pack(
     export.__array_interface__ = host.interface(address, carried, shape, strides, read_only)
     if versioned:
         capsule = np.asarray(export).__dlpack__(max_version=VERSION)
-        managed = _Versioned.from_address(_pointer_of(capsule, b"dltensor_versioned"))
+        header = _pointer_of(capsule, b"dltensor_versioned")
         if copied:
-            managed.flags |= _COPIED
-        tensor = managed.tensor
+            *fields, flags = _HEADER.unpack_from(_MEMORY, header)
+            _HEADER.pack_into(_MEMORY, header, *fields, flags | _COPIED)
+        tensor = header + _HEADER.size
     else:
         capsule = np.asarray(export).__dlpack__()
-        tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))
-    tensor.device_type, tensor.device_id = device
-    if code is not None:
-        tensor.code = code
-    if 0 in shape:
-        tensor.data = 0
-    if shape and not tensor.strides:
+        tensor = _pointer_of(capsule, b"dltensor")
+    _, _, _, ndim, label, bits, lanes, extents, steps, _ = _TENSOR.unpack_from(_MEMORY, tensor)
+    if ndim and not steps:
         # Older NumPy leaves them out, and that crashes dpnp.
-        tensor.strides = explicit = (c_int64 * len(shape))(*packed_strides(shape, 1))
-        export.owner = (export.owner, explicit)
+        explicit = (c_int64 * ndim)(*packed_strides(shape, 1))
+        export.owner, steps = (export.owner, explicit), ctypes.addressof(explicit)
+    data = 0 if 0 in shape else address
+    _TENSOR.pack_into(_MEMORY, tensor, data, *device, ndim, code or label, bits, lanes, extents, steps, 0)
     return capsule
 
 
@@ -161,44 +141,48 @@ class Received:
 
     def __init__(self, capsule: object) -> None:
         # A capsule that we refuse stays unused, so that its own destructor releases the tensor.
-        self._deleter = None
-        managed: _Versioned | _Legacy
-        if _is_valid(capsule, b"dltensor_versioned"):
+        self._deleter: Any = None
+        try:
             pointer, used = _pointer_of(capsule, b"dltensor_versioned"), b"used_dltensor_versioned"
-            managed = _Versioned.from_address(pointer)
-            if managed.major != VERSION[0]:
+        except ValueError:
+            if not _is_valid(capsule, b"dltensor"):
                 raise ExchangeError(
-                    f"the producer gave DLPack {managed.major}.{managed.minor} when asked for {VERSION[0]}.x"
-                )
-            self.read_only = bool(managed.flags & _READ_ONLY)
-        elif _is_valid(capsule, b"dltensor"):
+                    f"__dlpack__ must return an unused DLPack capsule, not {capsule!r:.80}"
+                ) from None
             pointer, used = _pointer_of(capsule, b"dltensor"), b"used_dltensor"
-            managed = _Legacy.from_address(pointer)
-            self.read_only = False
+            tensor, flags = pointer, 0
+            _, deleter = _LEGACY_TRAILER.unpack_from(_MEMORY, pointer + _TENSOR.size)
         else:
-            raise ExchangeError(f"__dlpack__ must return an unused DLPack capsule, not {capsule!r:.80}")
-        self._describe(managed.tensor)
+            tensor = pointer + _HEADER.size
+            major, minor, _, deleter, flags = _HEADER.unpack_from(_MEMORY, pointer)
+            if major != VERSION[0]:
+                raise ExchangeError(f"the producer gave DLPack {major}.{minor} when asked for {VERSION[0]}.x")
+        self.read_only = bool(flags & _READ_ONLY)
+        self._describe(*_TENSOR.unpack_from(_MEMORY, tensor))
+        release = _deleter_at(deleter) if deleter else None
         _rename(capsule, used)
-        self._pointer, self._deleter = pointer, managed.deleter
+        self._pointer, self._deleter = pointer, release
 
-    def _describe(self, tensor: _Tensor) -> None:
-        name, ndim = _NAMES.get((tensor.code, tensor.bits)), tensor.ndim
-        if name is None or tensor.lanes != 1:
+    def _describe(self, *fields: int) -> None:
+        data, family, index, ndim, code, bits, lanes, shape, strides, byte_offset = fields
+        name = _NAMES.get((code, bits))
+        if name is None or lanes != 1:
             raise ExchangeError(
-                f"DLPack type code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes has no "
-                "dtype here; view the tensor as uint8 first"
+                f"DLPack type code {code} with {bits} bits and {lanes} lanes has no dtype here; "
+                "view the tensor as uint8 first"
             )
-        if not 0 <= ndim <= _MAX_DIMENSIONS or (ndim and not tensor.shape):
-            raise ExchangeError(f"the tensor has no valid shape: ndim is {ndim}, at most {_MAX_DIMENSIONS}")
-        self.address: int = tensor.data + tensor.byte_offset
-        self.device: Device = (tensor.device_type, tensor.device_id)
+        if not 0 <= ndim < len(_AXES) or (ndim and not shape):
+            raise ExchangeError(f"the tensor has no valid shape: ndim is {ndim}, at most {len(_AXES) - 1}")
+        self.address = data + byte_offset
+        self.device: Device = (family, index)
         self.dtype = _dtypes.resolve(name)
-        self.shape: Shape = tuple(tensor.shape[:ndim])
+        self.shape: Shape = _AXES[ndim].unpack_from(_MEMORY, shape)
         if ndim and min(self.shape) < 0:
             raise ExchangeError(f"the tensor's shape {self.shape} has a negative extent")
-        strides, itemsize = tensor.strides, self.dtype.itemsize
-        self.strides = tuple([stride * itemsize for stride in strides[:ndim]]) if strides else None
+        self.strides: Shape | None = None
+        if strides:
+            self.strides = tuple(map((bits // 8).__mul__, _AXES[ndim].unpack_from(_MEMORY, strides)))
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._deleter and not finalizing():
-            _Deleter(self._deleter)(self._pointer)
+        if self._deleter is not None and not finalizing():
+            self._deleter(self._pointer)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from dnnl_mem import _copying
-from dnnl_mem._core import Core
+from dnnl_mem._core import Core, open_core
 from dnnl_mem.drivers.base import Kind
+from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.interop import capsule, handover
 from dnnl_mem.interop.capsule import HOST, Device, ExchangeError, Received
 from dnnl_mem.interop.handover import UNORDERED, Export
@@ -24,6 +25,15 @@ from dnnl_mem.transfer.region import Region, Shape
 
 def device_of(core: Core, lease: Lease) -> Device:
     return HOST if lease.origin.host_accessible else core.driver.traits.dlpack_device
+
+
+def cuda_index(engine: Any, purpose: str) -> int:
+    """The ordinal of an engine's device, which `purpose` needs to be one of CUDA's."""
+    driver = open_core(engine).driver
+    family, index = driver.traits.dlpack_device
+    if family != capsule.CUDA:
+        raise UnsupportedError(f'{purpose} needs CUDA memory, not {driver.info.name}; use Engine("cuda")')
+    return index
 
 
 def export(core: Core, region: Region, stream: Any, max_version: Any, dl_device: Any, copy: Any) -> object:
@@ -124,7 +134,7 @@ def _pair(value: Any, name: str) -> tuple[int, int]:
         raise TypeError(f"{name} must be a pair of integers or None, not {value!r:.80}") from None
 
 
-def _must_copy(core: Core, lease: Lease, wanted: Device, copy: bool | None) -> bool:
+def _must_copy(core: Core, lease: Lease, wanted: Device, copy: object) -> bool:
     """Whether to copy for a device other than the one that the memory is labelled with."""
     ours = core.driver.traits.dlpack_device
     if wanted not in (HOST, ours):
