@@ -67,7 +67,8 @@ def to_stream(core: Core, lease: Lease, stream: int | None) -> None:
 
 def _known_queue(core: Core, handle: int, default: int | None) -> Queue | None:
     if handle == default:
-        return core.default_queue
+        # The null handle is another name for the default stream.
+        return core.service if core.service.handle in (0, default) else core.default_queue
     for queue in core.queues.live():
         if queue.handle == handle and not (queue.borrowed and queue.abandoned):
             return queue

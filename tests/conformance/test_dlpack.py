@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
+from dnnl_mem.drivers.base import Direction
 from tests.conformance import capsules
 from tests.conformance.capsules import COPIED, READ_ONLY, VERSIONED, LegacyProducer, Producer
 from tests.conformance.helpers import assert_holds, assert_same, every_kind, is_host_only, live_bytes, noise
@@ -210,6 +211,24 @@ def test_maps_and_reuse_work_after_any_export(engine, stream):
     assert live_bytes(engine) == 4096
     del capsule
     assert live_bytes(engine) == 0
+
+
+@pytest.mark.parametrize("service", [None, 0])
+def test_cudas_default_stream_follows_a_pending_write(engine, service):
+    if engine.info.backend != "cuda":
+        pytest.skip(f"{engine.info.name} has no default stream")
+    if service is not None:
+        engine._open_core().serve_on(service, None)
+    with dm.Stream(engine) as writer, dm.Stream.from_native(engine, 1) as default:
+        storage, seen = engine.allocate(4096, stream=writer), engine.allocate(4096, stream=default)
+        with pytest.raises(ValueError, match="0 is not a DLPack stream"):
+            storage.__dlpack__(stream=0)
+        for value, number in enumerate([None, 1], 1):
+            writer.fill(storage, value)
+            address = capsules.read(storage.__dlpack__(stream=number)).address
+            # Straight to the driver, as a consumer would, so that only the export orders it.
+            engine._open_core().driver.copy(1, seen.data_handle, address, 4096, Direction.DEVICE_TO_DEVICE)
+            assert_holds(seen, value)
 
 
 def test_unused_capsules_leave_nothing(engine):

@@ -87,11 +87,6 @@ def test_the_consumer_follows_a_pending_write_without_blocking(engine, cupy, tor
     assert stream == -1 or (seen.get() == 2).all()
 
 
-def test_stream_zero_is_ambiguous(engine):
-    with pytest.raises(ValueError, match="0 is not a DLPack stream"):
-        engine.allocate(64).__dlpack__(stream=0)
-
-
 @pytest.mark.parametrize("side_stream", [False, True])
 def test_maps_and_reuse_wait_for_the_consumer(engine, torch, side_stream):
     with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
