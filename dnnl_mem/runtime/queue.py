@@ -110,7 +110,8 @@ class Queue:
         if len(backlog.kept) == 1:
             self._unchecked = 0
         self._unchecked += weight + _CHECKPOINT_BYTES // _CHECKPOINT_OBJECTS
-        if self._unchecked >= _CHECKPOINT_BYTES:
+        # A closed engine gets no trim, and what a queue keeps may keep that queue alive.
+        if self._unchecked >= _CHECKPOINT_BYTES or self.context.unattended:
             self._unchecked = 0
             backlog.poll()
             release(backlog.add_checkpoint)
