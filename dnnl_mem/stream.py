@@ -271,4 +271,7 @@ class Stream:
 
 def _let_go(pools: Pools, queue: Queue) -> None:
     queue.abandoned = True
+    if queue.backlog.kept:
+        # Other loans of the same memory find this work only through a queue that is alive.
+        queue.notify(backlog.Job(lambda: queue))
     pools.retire(queue)

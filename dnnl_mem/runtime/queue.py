@@ -272,8 +272,8 @@ def _call_holding(action: Callable[[], object] | None, keepsake: object) -> None
 def _hand_back(backlog: Backlog, owner: object) -> None:
     disown = partial(release, backlog.context.driver.disown_stream, backlog.stream)
     job = Job(partial(_call_holding, disown, owner))
-    # With nothing of ours in flight there is no reason to touch a queue that may be gone.
-    if backlog.kept or backlog.checkpoints:
+    # With no owner the queue may be gone, so it is touched only if something of ours is waiting for it.
+    if owner is not None or backlog.kept or backlog.checkpoints:
         backlog.notify(job)
     else:
         job.passed()
