@@ -6,7 +6,6 @@ import queue
 import random
 import sys
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +161,10 @@ def churn(engine, rounds):
             assert_same(engine.upload(large).download(), large)
 
 
+def is_ours(module):
+    return str(module).startswith("dnnl_mem.") and not module.startswith("dnnl_mem.drivers.")
+
+
 def footprint(engine):
     assert live_bytes(engine) == 0
     engine.trim()
@@ -170,19 +173,17 @@ def footprint(engine):
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": threading.active_count(),
-        "python": tracemalloc.get_traced_memory()[0],
+        "objects": sum(is_ours(type(thing).__module__) for thing in gc.get_objects()),
+        "blocks": sys.getallocatedblocks(),
         "resident": resident,
     }
 
 
 def test_a_soak_leaves_memory_and_descriptors_flat(engine):
-    tracemalloc.start()
-    try:
-        churn(engine, 51)
-        before = footprint(engine)
-        churn(engine, 150 * SCALE)
-        after = footprint(engine)
-    finally:
-        tracemalloc.stop()
-    slack = {"descriptors": 0, "threads": 0, "python": 32 * KIB, "resident": 64 * MIB}
+    churn(engine, 51)
+    before = footprint(engine)
+    churn(engine, 150 * SCALE)
+    after = footprint(engine)
+    # The pipeline's lanes start as they are needed, and a driver may cache a bounded amount.
+    slack = {"descriptors": 0, "threads": 0, "objects": 40, "blocks": 5000, "resident": 64 * MIB}
     assert all(after[name] - before[name] <= slack[name] for name in slack), (before, after)

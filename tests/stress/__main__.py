@@ -17,6 +17,6 @@ gc.freeze()
 outcomes, episodes = Counter(), -(-arguments.operations // EPISODE_STEPS)
 for done in range(1, episodes + 1):
     outcomes += run_episode(arguments.seed + done - 1)
-    if done % 100 == 0 or done == episodes:
+    if done % 400 == 0 or done == episodes:
         print(f"{done * EPISODE_STEPS} operations passed", flush=True)
 print(", ".join(f"{name}: {count}" for name, count in outcomes.most_common()))

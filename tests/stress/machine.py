@@ -1,21 +1,21 @@
 """Running seeded episodes of random steps against the model."""
 
-import itertools
 import sys
 from collections import deque
 from unittest import mock
 
-from tests.stress import steps
+from tests.stress import steps_data, steps_lifetime, steps_rare  # noqa: F401 (they fill in STEPS)
 from tests.stress.scale import small_thresholds
-from tests.stress.world import World
+from tests.stress.world import STEPS, World
 
-EPISODE_STEPS = 500
+EPISODE_STEPS = 250
 
 
 def run_episode(seed):
     """Return how often each step, and each unusual outcome, came up."""
     world, recent = World(seed), deque(maxlen=12)
-    functions, weights = list(steps.STEPS), list(itertools.accumulate(steps.STEPS.values()))
+    # Each episode leaves some steps out and favours others, which brings rare combinations together.
+    weights = [weight * world.rng.choice((0, 1, 1, 1, 5)) for weight in STEPS.values()]
     violations = world.device._violations
 
     def in_a_finalizer(unraisable):
@@ -23,8 +23,8 @@ def run_episode(seed):
 
     try:
         with small_thresholds(), mock.patch.object(sys, "unraisablehook", in_a_finalizer):
-            for function in world.rng.choices(functions, cum_weights=weights, k=EPISODE_STEPS):
-                function = function if world.handles else steps.allocate
+            for function in world.rng.choices(list(STEPS), weights, k=EPISODE_STEPS):
+                function = function if world.handles else steps_lifetime.allocate
                 recent.append(function.__name__)
                 function(world)
                 assert not violations, violations

@@ -40,8 +40,10 @@ class Buffer:
     values: np.ndarray
     """One `int16` for each byte, which leaves room for `UNDEFINED`."""
     pooled: bool = True
+    request: tuple = ()
+    """The arguments of `place` that made it."""
     # Two wraps of foreign memory do not see each other's `use_on`, so a buffer gets one or the other.
-    declared: bool = False
+    declared: set = attrs.Factory(set)
     rewrapped: bool = False
     uses: dict = attrs.Factory(dict)
     """For each lane, its count of waits at the last use, and whether any use since then wrote."""

@@ -6,14 +6,15 @@ was passed to `Bench.expect` must hold once it has succeeded.
 
 import gc
 import itertools
+import random
 from functools import partial
 
 import numpy as np
 
 import dnnl_mem as dm
-from dnnl_mem.testing import SimulatedDevice
 from tests.conformance.helpers import KIB, MIB, assert_same, load, noise, store
 from tests.stress.scale import PIPELINED_BYTES
+from tests.stress.watchful import WatchfulDevice
 
 DATA = noise(4 * KIB)
 LARGE = noise(PIPELINED_BYTES)
@@ -24,7 +25,7 @@ OPERATIONS = {}
 
 class Bench:
     def __init__(self):
-        self.device = SimulatedDevice(16 * MIB, poison=False)
+        self.device = WatchfulDevice(random.Random(0), 16 * MIB, poison=False)
         self.engines = []
         self.engine = self.new_engine()
         self.side = dm.Stream(self.engine)
@@ -32,7 +33,7 @@ class Bench:
         self.expect(self.busy(), DATA)
 
     def new_engine(self, **settings):
-        self.engines.append(dm.Engine(self.device, **settings))
+        self.engines.append(self.device.engine(**settings))
         return self.engines[-1]
 
     def busy(self, data=DATA, kind="device", engine=None):
@@ -62,6 +63,7 @@ class Bench:
             self.engines.pop().close()
         vars(self).clear()
         gc.collect()
+        device.destroy_streams()
         return device
 
 
@@ -113,13 +115,14 @@ def allocate_when_full(bench, nbytes, kind="device"):
 @operation(small={}, large={"data": LARGE}, unstaged={"staging_limit": 0})
 def upload(bench, data=DATA, **settings):
     engine = bench.new_engine(**settings)
-    return partial(engine.service_stream.copy, bench.expect(engine.allocate(data.nbytes), data), data)
+    storage = bench.expect(engine.allocate(data.nbytes), data)
+    return lambda: engine.service_stream.copy(storage, bench.device.host_array(data))
 
 
 @operation(small={}, large={"data": LARGE}, unstaged={"staging_limit": 0})
 def download(bench, data=DATA, **settings):
     view = bench.busy(data, engine=bench.new_engine(**settings)).view(np.uint8)
-    return lambda: assert_same(view.download(), data)
+    return lambda: assert_same(view.download(bench.device.host_array(~data)), data)
 
 
 @operation(device={}, host={"kind": "host"})
@@ -184,8 +187,8 @@ def unmap(bench, kind="device", rows=None, **settings):
 
 @operation(wrapped={"way": "wrap"}, pinned={"way": "pin"})
 def copy_borrowed(bench, way):
-    to, source = bench.expect(bench.engine.allocate(DATA.nbytes), DATA), DATA.copy()
-    return lambda: bench.side.copy(to, getattr(bench.engine, way)(source))
+    to = bench.expect(bench.engine.allocate(DATA.nbytes), DATA)
+    return lambda: bench.side.copy(to, getattr(bench.engine, way)(bench.device.host_array(DATA)))
 
 
 @operation()

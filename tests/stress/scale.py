@@ -4,6 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
+from dnnl_mem.pool import heap
 from dnnl_mem.transfer import mover, pipeline
 from tests.conformance.helpers import KIB
 
@@ -18,5 +19,6 @@ def small_thresholds():
     with (
         mock.patch.multiple(mover, _STAGED_BYTES=32 * KIB, PIPELINE_ABOVE=128 * KIB),
         mock.patch.multiple(pipeline, _SMALLEST_CHUNK=64 * KIB, _BUFFER_BYTES=64 * KIB),
+        mock.patch.multiple(heap, _PARKED_FLOOR=4 * KIB),
     ):
         yield

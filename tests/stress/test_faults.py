@@ -8,7 +8,6 @@ import dnnl_mem as dm
 from tests.conftest import check_simulated_device
 from tests.stress.operations import OPERATIONS, Bench
 
-
 pytestmark = pytest.mark.usefixtures("small_thresholds")
 
 

@@ -1,4 +1,4 @@
-"""Ctrl-C at each point of an operation. It may leak, but never doubles a block, loses an edit or keeps a lock.
+"""Ctrl-C at each point of an operation may leak, but never doubles a block, loses an edit or keeps a lock.
 
 CPython runs signal handlers as a function starts and after a call returns, and not between any two lines. A
 profile hook stops at those points. By default a sample of them is tried; DNNL_MEM_TEST_SCALE=100 tries all.

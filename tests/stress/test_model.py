@@ -1,4 +1,4 @@
-"""Random use of two engines, against a NumPy model. For longer, raise DNNL_MEM_TEST_SCALE, or see __main__."""
+"""Random use of two engines, against a NumPy model. `python -m tests.stress` is the long mode."""
 
 import random
 
@@ -10,7 +10,7 @@ from tests.stress.scale import SCALE
 from tests.stress.watchful import WatchfulDevice
 
 
-@pytest.mark.parametrize("seed", range(30 * SCALE))
+@pytest.mark.parametrize("seed", range(100 * SCALE))
 def test_an_episode_matches_the_model(seed):
     run_episode(seed)
 

@@ -7,6 +7,8 @@
 
 import ctypes
 import itertools
+import threading
+import time
 import weakref
 from collections import defaultdict, deque
 from typing import NamedTuple
@@ -48,6 +50,10 @@ class WatchfulDevice(SimulatedDevice):
     def engine(self, **settings):
         with mock.patch.object(sim, "SimDriver", WatchfulDriver):
             return dm.Engine(self, **settings)
+
+    def destroy_streams(self):
+        for stream in (self.default_stream, self.other_stream):
+            SimDriver(self).destroy_stream(stream)
 
     def unfinished(self, stream):
         accesses = self.accesses.get(stream, ())
@@ -180,4 +186,7 @@ class WatchfulDriver(SimDriver):
         if target is not None and not target.done and timeout is not None and timeout < PATIENT_SECONDS:
             if device.rng.random() < (0.5 if timeout else device.reluctance):
                 return False
+        if timeout is None:
+            # Only the pipeline waits like this. Let its helpers take chunks, and end after their caller.
+            time.sleep(1e-5 if threading.current_thread() is threading.main_thread() else 1e-3)
         return super()._wait(name, target, timeout)

@@ -17,8 +17,30 @@ from tests.stress.scale import PIPELINED_BYTES, UNSTAGED_BYTES
 from tests.stress.watchful import WatchfulDevice, WatchfulDriver
 
 NOISE = noise(4 * MIB)
+STEPS = {}
 MOST_HANDLES = 14
 FAULTS = ("copy", "synchronize", "synchronize", "synchronize", "record", "wait_event", "allocate")
+POOLS = (
+    {"limit": 6 * MIB},
+    {"limit": 16 * KIB, "min_slab": 4 * KIB},
+    {"limit": 8 * MIB, "virtual_memory": False},
+    {"max_poolable": 0},
+    {"min_slab": 4 * KIB, "capacity": 1},
+    {"max_idle": 0},
+    {"zero_init": True, "min_slab": 8 * KIB},
+)
+
+
+def step(weight):
+    def register(function):
+        STEPS[function] = weight
+        return function
+
+    return register
+
+
+class Owner:
+    """Stands for a framework's tensor or stream, which is freed as it dies."""
 
 
 class World:
@@ -28,13 +50,17 @@ class World:
             random.Random(~seed * 2),
             rng.choice((20, 48)) * MIB,
             virtual_memory=seed % 2,
-            poison=seed % 3 == 0,
+            poison=seed % 7 == 0,
         )
         self.foreign = WatchfulDriver(self.device)
         # Few sizes, so that a freed block is soon handed out again.
         self.sizes = [rng.randrange(48, 4 * KIB) for _ in range(3)]
         self.large_share = rng.choice((0, 0.03, 0.25))
-        self.fault_rate = rng.choice((0, 0.05, 0.2))
+        self.fault_rate = rng.choice((0, 0.1, 0.5))
+        self.pool_share = rng.choice((0, 0.4, 0.9))
+        self.indirect_share = rng.choice((0, 0, 0.8))
+        self.cycle_share = rng.choice((0, 0.1, 0.6))
+        self.away_share = rng.choice((0, 0.2, 0.5))
         self.sites = [self.new_site(), self.new_site()]
         self.handles, self.maps, self.leftovers = [], [], []
         self.outcomes = Counter()
@@ -42,13 +68,18 @@ class World:
     def new_site(self):
         site = Site(self.device.engine(staging_limit=self.rng.choice((0, 3 * MIB, 12 * MIB, 12 * MIB))))
         site.lanes += [Lane(site.engine.service_stream), Lane(dm.Stream(site.engine))]
+        self.add_pool(site)
         return site
+
+    def add_pool(self, site):
+        settings = self.rng.choice(POOLS)
+        site.pools.append((dm.Pool(site.engine, **settings), settings))
 
     def chance(self, probability):
         return self.rng.random() < probability
 
     def site(self):
-        return self.sites[self.chance(0.2)]
+        return self.sites[self.chance(self.away_share)]
 
     def size(self):
         if self.chance(self.large_share):
@@ -58,6 +89,11 @@ class World:
     def noise(self, shape):
         start, count = self.rng.randrange(MIB), int(np.prod(shape))
         return NOISE[start : start + count].reshape(shape)
+
+    def forget_requests(self):
+        """So that a pool which the episode has dropped really dies."""
+        for handle in self.handles:
+            handle.buffer.request = ()
 
     def add(self, storage, site, home, values=UNDEFINED, **facts):
         buffer = Buffer(site, home, storage.data_handle, np.full(storage.nbytes, values, np.int16), **facts)
@@ -73,8 +109,8 @@ class World:
         return items.pop(self.rng.randrange(len(items)))
 
     def handle(self):
-        """Often the newest, whose block may still have its last lease's work queued."""
-        return self.handles[-1] if self.chance(0.4) else self.rng.choice(self.handles)
+        """Mostly a new one, whose block may still have its last lease's work queued."""
+        return self.rng.choice(self.handles[-self.rng.choice((1, 3, MOST_HANDLES)) :])
 
     def lane(self, operand):
         return self.rng.choice(operand.buffer.site.lanes)
@@ -158,10 +194,12 @@ class World:
         self.handles = self.leftovers = self.sites = None
         while objects:
             dying = self.take(objects)
-            if isinstance(dying, Site):
+            if isinstance(dying, Site) and self.chance(0.5):
                 dying.engine.close()
         del dying
         gc.collect()
-        for handle in (self.device.default_stream, self.device.other_stream):
-            self.foreign.destroy_stream(handle)
+        # What a dropped engine left waiting for a stream is finished by any later engine.
+        self.device.reluctance = 0
+        self.device.engine().close()
+        self.device.destroy_streams()
         check_simulated_device(self.device)

@@ -1,112 +1,19 @@
-"""The steps of the state machine. Each makes one public call, and says what that does to the model."""
+"""The steps that read and write bytes. Each makes one call, and says what it does to the model."""
 
-import gc
-import weakref
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-import dnnl_mem as dm
-from tests.conformance.helpers import KIB, KINDS, MIB
+from tests.conformance.helpers import load
 from tests.stress.model import UNDEFINED, Lane, OpenMap, Operand, check_bytes
-
-STEPS = {}
-POOLS = (
-    {"limit": 6 * MIB},
-    {"limit": 16 * KIB, "min_slab": 4 * KIB},
-    {"limit": 8 * MIB, "virtual_memory": False},
-    {"max_poolable": 0},
-    {"min_slab": 4 * KIB, "capacity": 1},
-    {"max_idle": 0},
-    {"zero_init": True, "min_slab": 8 * KIB},
-)
-
-
-def step(weight):
-    def register(function):
-        STEPS[function] = weight
-        return function
-
-    return register
-
-
-class Owner:
-    """Stands for a framework's tensor or stream, which is freed as it dies."""
+from tests.stress.world import step
 
 
 class Foreign(NamedTuple):
     """A framework's stream, which the engine has not been given."""
 
     native: int
-
-
-@step(26)
-def allocate(world):
-    rng, site = world.rng, world.site()
-    lane = rng.choice(site.lanes)
-    pool, settings = rng.choice(site.pools) if site.pools and world.chance(0.4) else (None, {})
-    stream = None if lane is site.lanes[0] else lane.stream
-    kind, alignment = rng.choice((*KINDS, "device", "device")), rng.choice((0, 0, 0, 0, 512))
-    with world.short_of_memory():
-        storage = site.engine.allocate(world.size(), kind, alignment=alignment, stream=stream, pool=pool)
-        assert storage.data_handle % (alignment or 64) == 0
-        zeroed = settings.get("zero_init")
-        buffer = world.add(storage, site, lane, 0 if zeroed else UNDEFINED).buffer
-        if zeroed:
-            buffer.note_use(lane, True)
-    if "limit" in settings:
-        assert sum(pool.stats(kind).reserved for kind in KINDS) <= settings["limit"]
-
-
-@step(5)
-def borrow(world):
-    site, nbytes, way = world.site(), world.size(), world.rng.choice(("wrap", "pin", "device"))
-    if way == "device":
-        with world.short_of_memory():
-            owner, address = Owner(), world.foreign.allocate(dm.Kind.DEVICE, nbytes)
-            weakref.finalize(owner, world.foreign.free, dm.Kind.DEVICE, address)
-            world.add(site.engine.wrap(address, nbytes, owner=owner), site, site.lanes[0], pooled=False)
-    else:
-        array = world.device.host_array(world.noise(nbytes))
-        world.add(getattr(site.engine, way)(array), site, site.lanes[0], array, pooled=False)
-
-
-@step(4)
-def alias(world):
-    window = world.window(world.handle())
-    storage, site = window.target, window.buffer.site
-    if world.chance(0.3):
-        storage = storage.clone()
-    elif world.chance(0.5):
-        storage = storage.view(np.uint8).storage
-    elif window.buffer.pooled and not site.closed:
-        storage = site.engine.wrap(storage.data_handle, storage.nbytes)
-    world.add_alias(storage, window.buffer, window.values)
-
-
-@step(4)
-def rebind(world):
-    storage, to = world.handle().target.clone(), world.handle()
-    buffer = to.buffer
-    if buffer.pooled and storage.engine is buffer.site.engine:
-        storage.set_data_handle(to.target.data_handle, to.target.nbytes)
-    elif not (buffer.pooled or buffer.declared) and len(to.values) == len(buffer.values):
-        storage, buffer.rewrapped = to.target.clone(), True
-        storage.set_data_handle(buffer.address, owner=Owner())
-    else:
-        return
-    world.add_alias(storage, buffer, to.values)
-
-
-@step(18)
-def drop(world):
-    handle = world.handles.pop(world.handles.index(world.handle()))
-    if world.chance(0.3):
-        handle.target.close()
-    elif world.chance(0.1):
-        cycle = [handle.target]
-        cycle.append(cycle)
 
 
 def write(world, lane, dst, values, call, *sources):
@@ -175,7 +82,7 @@ def copy(world):
         writer = lane if lane in dst.buffer.site.lanes else dst.buffer.home
         for other in dst.buffer.busy_lanes(True):
             if other is not writer:
-                (other.stream or other.end).wait()
+                lane.stream.wait_for(other.stream or other.end)
         dst.assign(src.expected() if world.attempt(call, dst, src) else UNDEFINED)
 
 
@@ -215,12 +122,12 @@ def open_map(world):
     operand.buffer.finish_strays()
     if world.refused(call, (operand, writing)) or not world.attempt(call, operand):
         return
-    operand.buffer.uses.clear()
     array = opened[0].array
     if array.flags.c_contiguous:
         world.device.note_host(array.ctypes.data, array.nbytes, writing, "a map opened")
     if access != "discard":
         operand.check(array)
+        operand.buffer.uses.clear()
     if writing:
         part = slice(None, None, 1 if access == "discard" else 2)
         values = operand.expected()
@@ -275,11 +182,13 @@ def launch(world):
     if storage.kind == "unknown" or buffer.rewrapped or world.is_mapped(operand, writing):
         return
     buffer.order(lane, writing)
-    if buffer.pooled and world.chance(0.03):
+    if lane in buffer.declared or (buffer.pooled and lane is buffer.home):
+        pass
+    elif buffer.pooled and world.chance(world.indirect_share):
         lane.stream.use_all_allocations()
-    elif not (buffer.pooled and lane is buffer.home):
+    else:
         storage.use_on(lane.stream)
-    buffer.declared = True
+    buffer.declared.add(lane)
     run_kernel(world, lane.stream, operand, writing)
 
 
@@ -314,99 +223,21 @@ def export(world):
         operand.check(array)
         keep(world, partial(check_alias, world, operand.without_target(), array))
         return
-    lane, buffer.declared = world.lane(operand), True
+    lane = world.lane(operand)
     if world.chance(0.3) and not buffer.site.closed:
         view = buffer.site.engine.from_dlpack(storage, stream=lane.stream)
         world.add_alias(view.storage, buffer, operand.values)
     else:
         if world.chance(0.4):
             lane = Lane(Foreign(world.rng.choice((device.default_stream, device.other_stream))))
-        capsule = storage.__dlpack__(stream=lane.stream.native)
+        if unordered := world.chance(0.2):
+            operand.check(load(storage))
+        capsule = storage.__dlpack__(stream=-1 if unordered else lane.stream.native)
         if world.chance(0.3):
             keep(world, partial(id, capsule))
+    buffer.declared.add("by export")
     run_kernel(world, lane.stream, operand, False)
     if isinstance(lane.stream, Foreign):
         buffer.strays.append(device.unfinished(lane.stream.native)[-1].work)
     else:
         buffer.note_use(lane, False)
-
-
-@step(2)
-def wait(world):
-    lane = world.rng.choice(world.site().lanes)
-    if world.chance(0.5):
-        lane.stream.wait()
-    elif world.chance(0.5):
-        lane.stream.record().wait()
-    elif not lane.stream.record().done():
-        return
-    assert not world.device.unfinished(lane.stream.native)
-    lane.waits += 1
-
-
-@step(3)
-def make_progress(world):
-    world.device.make_progress()
-
-
-@step(2)
-def replace_stream(world):
-    site = world.site()
-    if len(site.lanes) > 3:
-        lane = site.lanes.pop(world.rng.randrange(1, len(site.lanes)))
-        if world.chance(0.5):
-            lane.end = lane.stream.record()
-        else:
-            handle = lane.stream.native
-            lane.stream.close()
-            assert not world.device.unfinished(handle)
-            lane.waits += 1
-            if lane.destroy:
-                lane.destroy()
-        lane.stream = None
-    if world.chance(0.7):
-        site.lanes.append(Lane(dm.Stream(site.engine)))
-    else:
-        owner, handle = Owner(), world.foreign.create_stream()
-        destroy = weakref.finalize(owner, destroy_stream, world.foreign, handle)
-        site.lanes.append(Lane(dm.Stream.from_native(site.engine, handle, owner=owner), destroy=destroy))
-
-
-def destroy_stream(driver, handle):
-    driver.synchronize(handle, None)
-    driver.destroy_stream(handle)
-
-
-@step(2)
-def replace_pool(world):
-    site, settings = world.site(), world.rng.choice(POOLS)
-    if len(site.pools) > 1:
-        pool, _ = world.take(site.pools)
-        if world.chance(0.5):
-            pool.close()
-    site.pools.append((dm.Pool(site.engine, **settings), settings))
-
-
-@step(1)
-def trim(world):
-    site = world.site()
-    if world.chance(0.3):
-        gc.collect(1)
-    elif site.pools and world.chance(0.5):
-        world.rng.choice(site.pools)[0].trim()
-    else:
-        site.engine.trim()
-        # Only whole segments and pages go back, but nothing may be left waiting for a stream.
-        assert not any(site.engine.stats(kind).pending for kind in KINDS)
-
-
-@step(0.3)
-def replace_engine(world):
-    """The old engine's storages, streams and maps stay in play."""
-    site = world.sites.pop(world.chance(0.5))
-    site.engine.close()
-    site.closed = True
-    for lane in site.lanes:
-        assert not world.device.unfinished(lane.stream.native)
-        lane.waits += 1
-    world.sites.append(world.new_site())
