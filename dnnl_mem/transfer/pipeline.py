@@ -1,9 +1,7 @@
 """Moving pageable memory and files at the speed of the link.
 
 One thread copies a fraction of what the link moves, so the work is cut into chunks that go round a ring of
-pinned buffers. Workers only fill or empty buffers; the calling thread makes every driver call. Copying a
-chunk flushes a core's caches, after which Python and the driver run ten times slower there, and that part
-is serial.
+pinned buffers. Workers only fill or empty buffers; the calling thread makes every driver call.
 
 Invariants:
 
@@ -39,10 +37,12 @@ Stretch = tuple[int, int, HostCopy]
 """A device address, a size, and the host side that goes with them."""
 _Chunk = tuple[int, int, int, HostCopy]
 
-_MOST_WORKERS = 15
+# Each chunk costs some 50 µs of hand-overs between threads, which bounds how small chunks and how many
+# workers are worth having. Writing to ordinary memory is slower than reading it, so it gets more.
+_BUFFER_BYTES = 4 * MIB
+_MOST_READERS, _MOST_WRITERS = 12, 15
+_SHORT_RUN_BYTES, _SHORT_RUN_CHUNK, _SHORT_RUN_WORKERS = 128 * MIB, 2 * MIB, 8
 _SLOTS_PER_WORKER = 2
-_BUFFER_BYTES = 2 * MIB
-_SMALLEST_CHUNK = MIB
 _SMALLEST_BUFFER = 64 << 10
 # While the caller waits for one copy, the next is already running.
 _COPIES_IN_FLIGHT = 3
@@ -245,8 +245,10 @@ class Pipeline:
         """
         budget = self._staging.pipeline_limit
         size = max(_SMALLEST_BUFFER, min(_BUFFER_BYTES, budget // 4 // _SMALLEST_BUFFER * _SMALLEST_BUFFER))
-        most_slots = max(_SLOTS_PER_WORKER, budget // size)
-        step = size if total >= _MOST_WORKERS * _SLOTS_PER_WORKER * size else min(size, _SMALLEST_CHUNK)
+        step, workers = size, _MOST_READERS if direction is Direction.HOST_TO_DEVICE else _MOST_WRITERS
+        if total < _SHORT_RUN_BYTES:
+            step, workers = min(size, _SHORT_RUN_CHUNK), _SHORT_RUN_WORKERS
+        workers = min(workers, min(budget // size, total // step) // _SLOTS_PER_WORKER)
         chunks = (
             (address + offset, offset, min(step, nbytes - offset), host_copy)
             for address, nbytes, host_copy in stretches
@@ -256,9 +258,7 @@ class Pipeline:
         run = _Run(chunks, queues, progress)
         try:
             self._running.append(None)
-            senders = self._workers.hire(
-                min(_MOST_WORKERS, min(most_slots, total // step) // _SLOTS_PER_WORKER)
-            )
+            senders = self._workers.hire(workers)
             run.execute(
                 senders * _SLOTS_PER_WORKER,
                 partial(self._buffer, size),

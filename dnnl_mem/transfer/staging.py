@@ -21,7 +21,7 @@ from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.roster import Roster
 
-_PIPELINE_BYTES = 96 * MIB
+_PIPELINE_BYTES = 120 * MIB
 _PIPELINE_SHARE = 4
 
 
