@@ -19,7 +19,7 @@ def read(**environ):
 
 def settings(max_idle=None, every=(), **kinds):
     sizes = {kind: Sizes(*kinds.get(kind, every)) for kind in KINDS}
-    return Environment(sizes, max_idle, pooling=True, trace=0, track_indirect_access=False)
+    return Environment(sizes, max_idle, pooling=True, trace=0)
 
 
 UNDERSTOOD = {
@@ -133,7 +133,6 @@ def test_other_backends_read_only_our_variables(monkeypatch):
 )
 def test_switches(prefix, text, on):
     assert read(**{prefix + "DISABLE_USM_ALLOCATOR": text}).pooling is not on
-    assert read(**{prefix + "TRACK_INDIRECT_ACCESS_MEMORY": text}).track_indirect_access is on
 
 
 def test_trace_levels():
@@ -143,9 +142,7 @@ def test_trace_levels():
     assert read(**environ, DNNL_MEM_POOL_TRACE="0").trace == 0
 
 
-@pytest.mark.parametrize(
-    "suffix", ["DISABLE_USM_ALLOCATOR", "USM_ALLOCATOR_TRACE", "TRACK_INDIRECT_ACCESS_MEMORY"]
-)
+@pytest.mark.parametrize("suffix", ["DISABLE_USM_ALLOCATOR", "USM_ALLOCATOR_TRACE"])
 def test_junk_in_a_switch_is_refused(suffix):
     with pytest.raises(InvalidArgumentError, match=f"UR_L0_{suffix}.*'2xyz'"):
         read(**{"UR_L0_" + suffix: "2xyz"})

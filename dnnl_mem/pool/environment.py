@@ -45,7 +45,6 @@ class Environment(NamedTuple):
     max_idle: int | None
     pooling: bool
     trace: int
-    track_indirect_access: bool
 
 
 def read_environment(prefixes: tuple[str, ...], environ: Mapping[str, str] = os.environ) -> Environment:
@@ -64,7 +63,6 @@ def read_environment(prefixes: tuple[str, ...], environ: Mapping[str, str] = os.
         max_idle=max_idle,
         pooling=not read(_parse_level, "DISABLE_USM_ALLOCATOR"),
         trace=max(0, read(_parse_level, "USM_ALLOCATOR_TRACE", "DNNL_MEM_POOL_TRACE")),
-        track_indirect_access=bool(read(_parse_level, "TRACK_INDIRECT_ACCESS_MEMORY")),
     )
 
 
