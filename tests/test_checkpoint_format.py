@@ -291,9 +291,18 @@ def test_a_bad_index_is_named_with_its_cause(sharded, weight_map, cause):
     assert_refused(sharded, INDEX, cause)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_index_with_a_byte_order_mark(sharded, encoding):
-    (sharded / INDEX).write_text((sharded / INDEX).read_text(), encoding=encoding)
+def test_an_index_may_begin_with_a_utf8_byte_order_mark(sharded):
+    def tensors():
+        with open_checkpoint(sharded) as shards:
+            return [tensor for shard in shards for tensor in shard.tensors]
+
+    plain = tensors()
+    (sharded / INDEX).write_text((sharded / INDEX).read_text(), encoding="utf-8-sig")
+    assert tensors() == plain != []
+
+
+def test_an_index_in_utf16_is_refused(sharded):
+    (sharded / INDEX).write_text((sharded / INDEX).read_text(), encoding="utf-16")
     assert_refused(sharded, INDEX, "byte-order mark")
 
 

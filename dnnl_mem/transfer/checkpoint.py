@@ -184,7 +184,8 @@ def _read_index(index: Path) -> dict[PurePath, set[str]]:
         descriptor, size = _open_file(index, files)
         if size > _MAX_HEADER:
             raise _Fault(f"it has {size:,} bytes, and an index may have at most {_MAX_HEADER:,}")
-        text = _read(descriptor, 0, size)
+        # Windows editors add the mark, and JSON lets a reader ignore it.
+        text = _read(descriptor, 0, size).removeprefix(codecs.BOM_UTF8)
     _refuse_other_formats(text)
     weight_map = _parse_object(text, "the index").get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
