@@ -143,7 +143,7 @@ class Core:
         """The live lease of ours that holds `address`; failing that, whether it is free memory of a pool."""
         if found := self.pools.find(address):
             return found
-        return next((lease for lease in self._tended if contains(lease, address, 1)), False)
+        return self._tended_lease(address, 1) or False
 
     def alias(self, address: int, nbytes: int) -> Lease | None:
         """The lease to share, if the range is ours. Raises if it is ours only in part, or was freed."""
@@ -157,12 +157,18 @@ class Core:
             if not contains(found, address, nbytes):
                 raise _overrun(address, nbytes, found.block.address, found.block.nbytes)
             return None if found in self.sublet else found
-        if not self._tended:
-            return None
-        return next((lease for lease in self._tended if contains(lease, address, nbytes)), None)
+        return self._tended_lease(address, nbytes) if self._tended else None
 
-    def wrap(self, address: int, nbytes: int, owner: object, vouched: bool, read_only: bool = False) -> Span:
-        """Alias the range if it is ours, else borrow it as the kind that the driver says it is."""
+    def wrap(
+        self,
+        address: int,
+        nbytes: int,
+        owner: object,
+        vouched: bool,
+        read_only: bool = False,
+        kind: Kind | None = None,
+    ) -> Span:
+        """Alias the range if it is ours, else borrow it as `kind`, or as what the driver says it is."""
         if address == 0:
             if nbytes:
                 raise InvalidArgumentError(f"the null address cannot hold {nbytes} bytes; give a size of 0")
@@ -173,9 +179,8 @@ class Core:
             )
         if (lease := self.alias(address, nbytes)) is not None:
             return lease, address, nbytes, read_only
-        return self.borrow(
-            address, nbytes, self._detect(address, nbytes), owner, vouched=vouched, read_only=read_only
-        )
+        kind = kind or self._detect(address, nbytes)
+        return self.borrow(address, nbytes, kind, owner, vouched=vouched, read_only=read_only)
 
     def pin(self, address: int, nbytes: int, buffer: object, read_only: bool) -> Span:
         if not nbytes:
@@ -187,6 +192,9 @@ class Core:
             return self.borrow(address, nbytes, kind, buffer, read_only=read_only)
         unpin = pins.pin(self.context, address, nbytes, read_only, buffer)
         return self.borrow(address, nbytes, Kind.HOST, buffer, read_only=read_only, give_back=unpin)
+
+    def _tended_lease(self, address: int, nbytes: int) -> Lease | None:
+        return next((lease for lease in self._tended if contains(lease, address, nbytes)), None)
 
     def _detect(self, address: int, nbytes: int) -> Kind:
         first = found = self.driver.query(address)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,12 @@ from dnnl_mem._core import Core
 from dnnl_mem.runtime.lease import Holder, Lease
 from dnnl_mem.transfer.host import Array
 from dnnl_mem.transfer.region import Region
+
+
+@functools.cache
+def load_dlpack() -> ModuleType:
+    # On demand, and without the microsecond that an import statement takes each time.
+    return importlib.import_module("dnnl_mem.interop.dlpack")
 
 
 class Exchangeable:
@@ -35,17 +44,14 @@ class Exchangeable:
         that stream has finished with it. This blocks for a consumer on the host, and for a stream that the
         driver cannot order. What cannot be exported as asked raises `BufferError`.
         """
-        import dnnl_mem.interop.dlpack as dlpack
-
         core, region = self._locate()
-        return dlpack.export(core, region, stream, max_version, dl_device, copy)
+        return load_dlpack().export(core, region, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The CPU for host-accessible memory, else the engine's device."""
-        import dnnl_mem.interop.dlpack as dlpack
-
         core, region = self._locate()
-        return dlpack.device_of(core, region.lease)
+        device: tuple[int, int] = load_dlpack().device_of(core, region.lease)
+        return device
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """An array over host-accessible memory, which it keeps alive. Blocks until the work so far has ended.

@@ -12,6 +12,7 @@ import numpy as np
 
 from dnnl_mem import _checks, _dtypes
 from dnnl_mem._core import Core
+from dnnl_mem._exchange import load_dlpack
 from dnnl_mem.drivers import registry
 from dnnl_mem.drivers.base import DeviceInfo, Driver, Kind, NativeHandles
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
@@ -233,10 +234,10 @@ class Engine:
 
         The producer's queued work is ordered before `stream`, by default the service stream.
         """
-        import dnnl_mem.interop.dlpack as dlpack
-
         core = self._open_core()
-        region = dlpack.import_region(core, x, core.service if stream is None else core.queue_of(stream))
+        region: Region = load_dlpack().import_region(
+            core, x, core.service if stream is None else core.queue_of(stream)
+        )
         start, end = region.extent()
         return TensorView(bind(self, (region.lease, start, end - start, region.read_only)), region)
 
@@ -378,7 +379,8 @@ class Engine:
         fork.watch(self)
 
     def _open_core(self) -> Core:
-        return self._usable(self._open)
+        core = self._open
+        return core if core is not None and not core.context.forked else self._usable(core)
 
     def _remaining_core(self) -> Core:
         return self._usable(self._core())

@@ -134,6 +134,12 @@ def pack(
     return capsule
 
 
+@functools.lru_cache(64)
+def _dtype_for(code: int, bits: int) -> DType | None:
+    name = _NAMES.get((code, bits))
+    return None if name is None else _dtypes.resolve(name)
+
+
 class Received:
     """A producer's tensor, taken out of its capsule. It goes back to the producer when this object dies."""
 
@@ -158,15 +164,11 @@ class Received:
             if major != VERSION[0]:
                 raise ExchangeError(f"the producer gave DLPack {major}.{minor} when asked for {VERSION[0]}.x")
         self.read_only = bool(flags & _READ_ONLY)
-        self._describe(*_TENSOR.unpack_from(_MEMORY, tensor))
-        release = _deleter_at(deleter) if deleter else None
-        _rename(capsule, used)
-        self._pointer, self._deleter = pointer, release
-
-    def _describe(self, *fields: int) -> None:
-        data, family, index, ndim, code, bits, lanes, shape, strides, byte_offset = fields
-        name = _NAMES.get((code, bits))
-        if name is None or lanes != 1:
+        data, family, index, ndim, code, bits, lanes, shape, strides, byte_offset = _TENSOR.unpack_from(
+            _MEMORY, tensor
+        )
+        dtype = _dtype_for(code, bits)
+        if dtype is None or lanes != 1:
             raise ExchangeError(
                 f"DLPack type code {code} with {bits} bits and {lanes} lanes has no dtype here; "
                 "view the tensor as uint8 first"
@@ -175,13 +177,19 @@ class Received:
             raise ExchangeError(f"the tensor has no valid shape: ndim is {ndim}, at most {len(_AXES) - 1}")
         self.address = data + byte_offset
         self.device: Device = (family, index)
-        self.dtype = _dtypes.resolve(name)
+        self.dtype = dtype
         self.shape: Shape = _AXES[ndim].unpack_from(_MEMORY, shape)
         if ndim and min(self.shape) < 0:
             raise ExchangeError(f"the tensor's shape {self.shape} has a negative extent")
         self.strides: Shape | None = None
         if strides:
-            self.strides = tuple(map((bits // 8).__mul__, _AXES[ndim].unpack_from(_MEMORY, strides)))
+            # Packed tensors are the rule, and `None` spares their regions all further arithmetic.
+            steps = _AXES[ndim].unpack_from(_MEMORY, strides)
+            if steps != packed_strides(self.shape, 1):
+                self.strides = tuple(map((bits // 8).__mul__, steps))
+        release = _deleter_at(deleter) if deleter else None
+        _rename(capsule, used)
+        self._pointer, self._deleter = pointer, release
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._deleter is not None and not finalizing():

@@ -17,10 +17,12 @@ from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.interop import capsule, handover
 from dnnl_mem.interop.capsule import HOST, Device, ExchangeError, Received
 from dnnl_mem.interop.handover import UNORDERED, Export
-from dnnl_mem.runtime.lease import Lease
+from dnnl_mem.runtime.lease import Lease, Loan
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer import host
 from dnnl_mem.transfer.region import Region, Shape
+
+_DEVICE = Kind.DEVICE
 
 
 def device_of(core: Core, lease: Lease) -> Device:
@@ -85,21 +87,23 @@ def export(core: Core, region: Region, stream: Any, max_version: Any, dl_device:
 
 def import_region(core: Core, x: Any, queue: Queue) -> Region:
     """The elements of a producer's tensor, with its queued work ordered before `queue`."""
-    if not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
+    try:
+        hand_over, locate = x.__dlpack__, x.__dlpack_device__
+    except AttributeError:
         raise TypeError(
             f"from_dlpack takes a tensor with __dlpack__ and __dlpack_device__, not {type(x).__name__}; "
             "use wrap() for a buffer"
-        )
-    announced = x.__dlpack_device__()
+        ) from None
+    announced = locate()
     on_host = _is_host(core, announced)
     default = core.driver.traits.default_stream
     # Where DLPack gives stream numbers no meaning, only our own exports understand them.
     ordered = not on_host and (default is not None or hasattr(x, "_locate"))
     stream = (queue.handle or default) if ordered else None
     try:
-        packed = x.__dlpack__(stream=stream, max_version=capsule.VERSION)
+        packed = hand_over(stream=stream, max_version=capsule.VERSION)
     except TypeError:
-        packed = x.__dlpack__(stream=stream) if ordered else x.__dlpack__()
+        packed = hand_over(stream=stream) if ordered else hand_over()
     tensor = Received(packed)
     if tensor.device != announced:
         on_host = _is_host(core, tensor.device)
@@ -112,13 +116,17 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     start, end = region.extent()
     if start <= 0:
         raise ExchangeError(f"a tensor of shape {region.shape} cannot lie at address {region.address:#x}")
-    region.lease = lease = core.wrap(start, end - start, tensor, on_host)[0]
-    if not on_host:
+    # Where stream numbers are shared so are addresses, and the producer's label is as good as a query.
+    labelled = default is not None and tensor.device == core.driver.traits.dlpack_device
+    region.lease = lease = core.wrap(
+        start, end - start, tensor, on_host, False, _DEVICE if labelled else None
+    )[0]
+    if not (on_host or labelled):
         _check_reachable(core, lease, start, announced)
         if not ordered:
             core.unknown_queues.wait()
-    if getattr(lease.origin, "owner", None) is tensor:
-        lease.origin.home = queue
+    if type(origin := lease.origin) is Loan and origin.owner is tensor:
+        origin.home = queue
         if queue is not core.service:
             queue.declare(lease)
     else:

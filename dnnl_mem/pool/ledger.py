@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import OutOfMemoryError
+from dnnl_mem.pool.territory import Territory
 from dnnl_mem.runtime import fork
 
 
@@ -22,6 +23,7 @@ class Ledger:
         self.limit = limit
         self.reserved: Counter[Kind] = Counter()
         self.peak: Counter[Kind] = Counter()
+        self.territory: Territory = Territory() if parent is None else parent.territory
         self._parent = parent
         self._promised = 0
         self._lock = threading.RLock()

@@ -210,6 +210,7 @@ class Pages:
     def _map(self, loose: list[int], address: int, length: int) -> None:
         addresses = range(address, address + length, self._page)
         pages = loose[-len(addresses) :]
+        self._supply.ledger.territory.add(address, length)
         reservation = self._reservation_of(address)
         self._frontiers[reservation] = max(self._frontiers[reservation], address + length)
         try:

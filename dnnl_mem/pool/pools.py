@@ -120,10 +120,10 @@ class Pools:
 
     def find(self, address: int) -> Lease | bool:
         """The live lease that holds `address`; failing that, whether it lies in a pool's free memory."""
-        for allocator in self.allocators:
-            for heap in allocator.heaps:
+        if self.total.territory.may_hold(address):
+            for heap in self.heaps():
                 if found := heap.find(address):
-                    return found  # type: ignore[no-any-return]
+                    return found
         return False
 
     def _refuse_the_impossible(self, allocator: Allocator, kind: Kind, nbytes: int) -> None:

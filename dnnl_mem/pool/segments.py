@@ -88,6 +88,7 @@ class Segments:
         total = round_up(total, supply.granularity)
         base = supply.ledger.acquire(supply.kind, total, supply.allocate)
         self.owned[base] = (total, band)
+        supply.ledger.territory.add(base, total)
         self.reserved += total
         insort(self._bases, base)
         arena, address = self._arenas[band], round_up(base, alignment)

@@ -20,6 +20,9 @@ from typing import Any, Protocol
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.runtime.context import Context
 
+# Looking up an enum's member is slow, and every import of a tensor comes through here.
+_ON_HOST, _SHARED, _UNKNOWN = (Kind.HOST, Kind.SHARED), Kind.SHARED, Kind.UNKNOWN
+
 DECLARED = math.inf
 """The ticket of a use that may go on for as long as the lease lives, such as a foreign kernel's."""
 
@@ -56,9 +59,9 @@ class Origin:
         self.core: Any = None
         # The queue in whose order the memory is allocated and reused; `None` if it is always idle then.
         self.home = home
-        self.host_accessible = kind in (Kind.HOST, Kind.SHARED) or (vouched and kind is Kind.UNKNOWN)
+        self.host_accessible = kind in _ON_HOST or (vouched and kind is _UNKNOWN)
         self.maps_directly = self.host_accessible and (
-            kind is not Kind.SHARED or context.driver.traits.shared_maps_directly
+            kind is not _SHARED or context.driver.traits.shared_maps_directly
         )
 
 
@@ -68,7 +71,7 @@ class Loan(Origin):
     __slots__ = ("guarded", "owner")
 
     def __init__(self, context: Context, kind: Kind, home: Any, vouched: bool, owner: object) -> None:
-        super().__init__(context, kind, home, vouched)
+        Origin.__init__(self, context, kind, home, vouched)
         self.owner = owner
         # Whether a finalizer already holds the owner past the lease's end.
         self.guarded = False

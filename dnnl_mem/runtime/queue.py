@@ -229,8 +229,11 @@ class Queues:
 
     def users(self, lease: Lease) -> list[Queue]:
         """The queues, home first, that may have unfinished work on the lease's memory."""
-        users = [lease.origin.home, *busy_guests(lease.block)]
-        if isinstance(lease.origin, Loan):
+        home, borrowed = lease.origin.home, type(lease.origin) is Loan
+        if lease.block.guests is None and home is not None and not borrowed:
+            return [home]
+        users = [home, *busy_guests(lease.block)]
+        if borrowed:
             users += self._borrowers(lease.block)
         return [queue for queue in dict.fromkeys(users) if queue is not None]
 

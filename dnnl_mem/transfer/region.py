@@ -11,7 +11,7 @@ Invariants:
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ class Pieces(NamedTuple):
     length: int
 
 
+@lru_cache(1024)
 def packed_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for extent in reversed(shape):
