@@ -224,7 +224,7 @@ def export(world):
         keep(world, partial(check_alias, world, operand.without_target(), array))
         return
     lane = world.lane(operand)
-    if world.chance(0.3) and not buffer.site.closed:
+    if world.chance(0.3) and buffer.pooled and not buffer.site.closed:
         view = buffer.site.engine.from_dlpack(storage, stream=lane.stream)
         world.add_alias(view.storage, buffer, operand.values)
     else:

@@ -12,7 +12,9 @@ import weakref
 import numpy as np
 
 import dnnl_mem as dm
-from tests.conformance.helpers import KIB, MIB
+from tests.conformance.helpers import KIB, MIB, assert_holds, load
+from tests.stress.scale import PIPELINED_BYTES
+from tests.stress.steps_data import Foreign
 from tests.stress.steps_lifetime import destroy_stream
 from tests.stress.world import Owner, step
 
@@ -20,7 +22,7 @@ from tests.stress.world import Owner, step
 def rare(function):
     """Register `function(world, engine, stream)`, which runs while no poll finds a stream idle."""
 
-    @step(0.25)
+    @step(0.2)
     @functools.wraps(function)
     def run(world):
         device, engine = world.device, world.site().engine
@@ -45,12 +47,45 @@ def failing(world, name, after):
 
 
 @rare
-def drop_a_stream_that_only_touched_borrowed_memory(world, engine, stream):
+def drop_a_stream_that_no_memory_refers_to(world, engine, stream):
     if world.chance(0.5):
         owner, handle = Owner(), world.foreign.create_stream()
         weakref.finalize(owner, destroy_stream, world.foreign, handle)
         stream = dm.Stream.from_native(engine, handle, owner=owner)
-    stream.copy(wrapped(world, engine), wrapped(world, engine))
+    if world.chance(0.5):
+        stream.copy(wrapped(world, engine), wrapped(world, engine))
+    else:
+        stream.fill(engine.allocate(KIB, pool=dm.Pool(engine, max_poolable=0)), 1)
+
+
+@rare
+def read_what_a_dropped_stream_wrote(world, engine, stream):
+    storage = engine.allocate(2)
+    dm.Stream(engine).fill(storage.sub_storage(0, 1), 1)
+    stream.fill(storage.sub_storage(1, 1), 2)
+    assert list(load(storage)) == [1, 2]
+
+
+@rare
+def copy_what_an_unknown_consumer_writes(world, engine, _):
+    storage, theirs = engine.allocate(KIB), Foreign(world.device.other_stream)
+    engine.service_stream.wait()
+    storage.__dlpack__(stream=-1)
+    world.device.launch(theirs, lambda memory: memory[:KIB].fill(7), storage.data_handle)
+    assert_holds(storage.copy(), 7)
+
+
+@rare
+def fail_in_the_pipeline(world, engine, stream):
+    view = engine.allocate(PIPELINED_BYTES, pool=dm.Pool(engine, max_poolable=0)).view(np.uint8)
+    cannot_wait = world.chance(0.5)
+    with failing(world, "copy", 1):
+        if cannot_wait:
+            world.device.fail_next("synchronize", after=2)
+            world.device.fail_next("synchronize")
+        stream.copy(view, world.noise(PIPELINED_BYTES))
+    if not cannot_wait:
+        stream.fill(view, 1)
 
 
 @rare

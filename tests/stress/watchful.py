@@ -7,8 +7,6 @@
 
 import ctypes
 import itertools
-import threading
-import time
 import weakref
 from collections import defaultdict, deque
 from typing import NamedTuple
@@ -186,7 +184,4 @@ class WatchfulDriver(SimDriver):
         if target is not None and not target.done and timeout is not None and timeout < PATIENT_SECONDS:
             if device.rng.random() < (0.5 if timeout else device.reluctance):
                 return False
-        if timeout is None:
-            # Only the pipeline waits like this. Let its helpers take chunks, and end after their caller.
-            time.sleep(1e-5 if threading.current_thread() is threading.main_thread() else 1e-3)
         return super()._wait(name, target, timeout)
