@@ -27,6 +27,10 @@ _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MS_ASYNC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
+# A Python that was built against an old glibc, as conda's are, lacks these and `os.memfd_create`.
+_MFD_CLOEXEC_ALLOW_SEALING = 3
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
 
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -86,10 +90,12 @@ class MemoryFile:
     descriptor = -1
 
     def __init__(self, nbytes: int) -> None:
+        self.descriptor = _libc.memfd_create(b"dnnl_mem", _MFD_CLOEXEC_ALLOW_SEALING)
+        if self.descriptor < 0:
+            raise system_error("memfd_create", ctypes.get_errno(), nbytes)
         try:
-            self.descriptor = os.memfd_create("dnnl_mem", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             os.ftruncate(self.descriptor, nbytes)
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(self.descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
         except OSError as error:
             self.__del__()
             raise system_error("memfd_create", error.errno, nbytes) from None
