@@ -3,9 +3,8 @@
 The names here, `dnnl_mem.testing` and the framework modules of `dnnl_mem.interop` are the public API.
 """
 
-from dnnl_mem.drivers.base import DeviceInfo, Kind
-from dnnl_mem.drivers.registry import devices
-from dnnl_mem.engine import Engine
+import typing as _typing
+
 from dnnl_mem.errors import (
     DeviceLostError,
     DeviceNotFoundError,
@@ -17,13 +16,18 @@ from dnnl_mem.errors import (
     UnmappedWarning,
     UnsupportedError,
 )
-from dnnl_mem.ipc.handle import IpcHandle
-from dnnl_mem.map_manager import MapManager, Mapping
-from dnnl_mem.memory_pool import PointerInfo, Pool
-from dnnl_mem.pool.report import BlockInfo, Stats
-from dnnl_mem.storage import MemoryStorage
-from dnnl_mem.stream import Event, Stream
-from dnnl_mem.view import TensorView
+
+if _typing.TYPE_CHECKING:
+    from dnnl_mem.drivers.base import DeviceInfo, Kind
+    from dnnl_mem.drivers.registry import devices
+    from dnnl_mem.engine import Engine
+    from dnnl_mem.ipc.handle import IpcHandle
+    from dnnl_mem.map_manager import MapManager, Mapping
+    from dnnl_mem.memory_pool import PointerInfo, Pool
+    from dnnl_mem.pool.report import BlockInfo, Stats
+    from dnnl_mem.storage import MemoryStorage
+    from dnnl_mem.stream import Event, Stream
+    from dnnl_mem.view import TensorView
 
 __version__ = "0.1.0"
 
@@ -53,3 +57,37 @@ __all__ = [
     "UnsupportedError",
     "devices",
 ]
+
+# Loaded on first use, so that a framework can import us at start-up for next to nothing.
+_MODULES = {
+    "BlockInfo": "pool.report",
+    "DeviceInfo": "drivers.base",
+    "Engine": "engine",
+    "Event": "stream",
+    "IpcHandle": "ipc.handle",
+    "Kind": "drivers.base",
+    "MapManager": "map_manager",
+    "Mapping": "map_manager",
+    "MemoryStorage": "storage",
+    "PointerInfo": "memory_pool",
+    "Pool": "memory_pool",
+    "Stats": "pool.report",
+    "Stream": "stream",
+    "TensorView": "view",
+    "devices": "drivers.registry",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        import importlib
+
+        if name in ("engine", "map_manager", "storage", "stream", "testing", "view"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

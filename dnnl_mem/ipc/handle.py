@@ -1,4 +1,4 @@
-"""The handle that travels between processes. `import dnnl_mem` loads this module, so it stays light."""
+"""The handle that travels between processes."""
 
 from __future__ import annotations
 
