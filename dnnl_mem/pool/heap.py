@@ -15,6 +15,7 @@ A block goes round: leased -> `_returned` -> `_parked` -> free. Invariants:
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import threading
@@ -24,7 +25,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import ref
 
-from dnnl_mem.errors import OutOfMemoryError
+from dnnl_mem.errors import DeviceLostError, OutOfMemoryError
 from dnnl_mem.pool.pages import PAGED, Pages
 from dnnl_mem.pool.policy import GRANULE, MIB, MIN_ALIGNMENT, Policy, Supply
 from dnnl_mem.pool.segments import DEDICATED, Segments
@@ -151,7 +152,7 @@ class Heap(Origin):
 
     def blocks(self) -> list[Block]:
         """The blocks that are leased or parked."""
-        self._locked(lambda: None)
+        self._locked(self._free_passed)
         return list(self._blocks.copy().values())
 
     def usage(self) -> Usage:
@@ -301,9 +302,13 @@ class Heap(Origin):
             if busy.isdisjoint(guests):
                 self._free(block)
 
+    def _free_passed(self) -> None:
+        """For reports. A declared use has no ticket to pass, so only its queue can say that it has ended."""
+        with contextlib.suppress(DeviceLostError):
+            self._unpark(force=False)
+
     def _usage(self) -> Usage:
-        for block in [block for block in self._parked if not busy_guests(block)]:
-            self._free(block)
+        self._free_passed()
         pages = self._pages
         return Usage(
             requested=self._requested - sum(block.nbytes for block in self._parked),
