@@ -1,0 +1,1 @@
+"""The pools, mostly through the public API on the simulated device."""
