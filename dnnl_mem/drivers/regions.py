@@ -1,11 +1,16 @@
 """A table of disjoint address ranges that finalizers and interrupts cannot corrupt.
 
 It is one sorted list. Each change is a single call into C, so no Python code ever sees half of one, and
-each lookup checks its answer, in case the list changed under it.
+each lookup checks its answer, in case the list changed under it. Without the GIL other threads run
+even during a call into C, so there changes also take a lock.
 """
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
+import threading
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from functools import partial
@@ -13,6 +18,17 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 _base = attrgetter("base")
+_changing: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+
+
+def _new_lock() -> None:
+    global _changing
+    _changing = threading.RLock()
+
+
+if "t" in sys.abiflags:
+    _new_lock()
+    os.register_at_fork(after_in_child=_new_lock)
 
 
 class Region:
@@ -46,11 +62,13 @@ class RegionTable(Generic[R]):
         return iter(self._regions.copy()[1:-1])
 
     def add(self, region: R) -> None:
-        insort(self._regions, region, key=_base)
+        with _changing:
+            insort(self._regions, region, key=_base)
 
     def remove(self, region: R) -> None:
         # Chained in C, so that no finalizer can shift the list between the search and the removal.
-        next(map(self._regions.pop, map(self._position, (region.base,))))
+        with _changing:
+            next(map(self._regions.pop, map(self._position, (region.base,))))
 
     def first_in(self, start: int, end: int) -> R | None:
         """The lowest region that overlaps a range."""
