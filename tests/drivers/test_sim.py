@@ -325,6 +325,7 @@ def test_bytes_move_with_their_page(b):
 
 
 def test_a_huge_device_without_poison_costs_no_ram():
+    gc.collect()  # An earlier test's device could give up its descriptor's number to this one.
     before, files = resident_bytes(), memory_files()
     b = Bench(memory=80 << 30, poison=False)
     base, _ = b.mapped(13 * 512, room=320 * 512)
