@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import warnings
 from collections import Counter
 
@@ -13,6 +14,8 @@ parser.add_argument("--seed", type=int, default=0, help="that of the first episo
 arguments = parser.parse_args()
 
 warnings.simplefilter("error")
+# Injected failures are logged when they hit a cleanup.
+logging.disable(logging.WARNING)
 gc.freeze()
 outcomes, episodes = Counter(), -(-arguments.operations // EPISODE_STEPS)
 for done in range(1, episodes + 1):

@@ -44,6 +44,7 @@ def failing(world, name, after):
     with contextlib.suppress(dm.DriverError):
         yield
     world.device._failures.clear()
+    world.device.aftermath.clear()
 
 
 @rare
@@ -55,7 +56,9 @@ def drop_a_stream_that_no_memory_refers_to(world, engine, stream):
     if world.chance(0.5):
         stream.copy(wrapped(world, engine), wrapped(world, engine))
     else:
-        stream.fill(engine.allocate(KIB, pool=dm.Pool(engine, max_poolable=0)), 1)
+        pool = dm.Pool(engine, min_slab=KIB)
+        stream.fill(engine.allocate(8 * KIB, pool=pool), 1)
+        engine.allocate(8 * KIB, pool=pool)
 
 
 @rare
@@ -80,9 +83,7 @@ def fail_in_the_pipeline(world, engine, stream):
     view = engine.allocate(PIPELINED_BYTES, pool=dm.Pool(engine, max_poolable=0)).view(np.uint8)
     cannot_wait = world.chance(0.5)
     with failing(world, "copy", 1):
-        if cannot_wait:
-            world.device.fail_next("synchronize", after=2)
-            world.device.fail_next("synchronize")
+        world.device.aftermath = ["synchronize"] * 2 * cannot_wait
         stream.copy(view, world.noise(PIPELINED_BYTES))
     if not cannot_wait:
         stream.fill(view, 1)
@@ -91,12 +92,14 @@ def fail_in_the_pipeline(world, engine, stream):
 @rare
 def fail_between_two_pieces(world, engine, stream):
     target = wrapped(world, engine) if world.chance(0.5) else engine.allocate(KIB)
-    rows = target.view(np.uint8, (2, -1))[:, :8]
+    rows = target.view(np.uint8, (8, -1))[:, :2]
     with failing(world, "copy", 1):
         if target.is_host_accessible:
             stream.copy(rows, wrapped(world, engine, 16))
+        elif world.chance(0.5):
+            stream.copy(rows, engine.allocate(16))
         else:
-            stream.copy(rows, world.noise((2, 8)))
+            stream.copy(rows, world.noise((8, 2)))
     engine.trim()
 
 
@@ -175,6 +178,8 @@ def unpin_under_another_loan(world, engine, stream):
 def grow_beside_a_parked_block(world, engine, stream):
     pool = dm.Pool(engine, min_slab=KIB)
     stream.fill(engine.allocate(KIB, pool=pool), 1)
+    if world.chance(0.5):
+        assert pool.stats().pending == KIB
     engine.service_stream.fill(engine.allocate(KIB, pool=pool), 2)
 
 

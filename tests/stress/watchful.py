@@ -42,6 +42,8 @@ class WatchfulDevice(SimulatedDevice):
         self.accesses = defaultdict(deque)
         self.clocks = defaultdict(dict)
         self.event_clocks = {}
+        # Calls that are set to fail as soon as another has.
+        self.aftermath = []
         # A framework's default stream and one of its others, for DLPack consumers.
         self.default_stream, self.other_stream = (SimDriver(self).create_stream() for _ in range(2))
 
@@ -107,6 +109,14 @@ class WatchfulDevice(SimulatedDevice):
         """Run part of one stream's work, as a device does behind its user's back."""
         if busy := [queue.entries for queue in self._queues.values() if queue.entries]:
             finish(self.rng.choice(self.rng.choice(busy)), None)
+
+    def _inject(self, name):
+        try:
+            super()._inject(name)
+        except dm.DriverError:
+            while self.aftermath:
+                self.fail_next(self.aftermath.pop())
+            raise
 
 
 class Rows(RowKernel):
