@@ -88,8 +88,9 @@ class _Domain:
         self._collect()
 
     def _collect(self) -> None:
-        while self._released and if_free(self._lock, self._empty_queue):
-            pass
+        while self._released:
+            if not if_free(self._lock, self._empty_queue):
+                return
 
     def _empty_queue(self) -> bool:
         if self._busy:
