@@ -11,7 +11,7 @@ from dnnl_mem._core import Core
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.interop import capsule, handover
 from dnnl_mem.interop.handover import Export
-from dnnl_mem.transfer import host
+from dnnl_mem.transfer import host, pins
 from dnnl_mem.transfer.region import Region
 
 
@@ -45,7 +45,8 @@ def cuda_interface(core: Core, region: Region) -> dict[str, Any]:
 
 
 def sycl_interface(core: Core, region: Region) -> dict[str, Any]:
-    known = region.lease.origin.kind is not Kind.UNKNOWN
+    # A pinned buffer is host memory to us, but SYCL knows only what the driver allocated.
+    known = region.lease.origin.kind is not Kind.UNKNOWN and not pins.is_pinned(core.context, region.address)
     _hand_over(core, region, "__sycl_usm_array_interface__", capsule.ONEAPI, known)
     start, itemsize = region.extent()[0], region.dtype.itemsize
     return {

@@ -8,6 +8,8 @@ import pytest
 
 from dnnl_mem.drivers import level_zero
 from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers.level_zero import api
+from dnnl_mem.drivers.level_zero.loader import Loader
 from tests.support import run_python
 
 FAKES = ("fake_level_zero", "fake_level_zero_old")
@@ -72,6 +74,15 @@ def stack():
 @pytest.fixture
 def bench(stack):
     return Bench.open(stack)
+
+
+def foreign_list(bench, device=None, **desc):
+    """A command list that a framework made in the bench's context."""
+    ze, native = Loader(), bench.driver.native
+    desc = ctypes.byref(api.QueueDesc(**desc))
+    handle = ze.create("zeCommandListCreateImmediate", native.context, device or native.device, desc)
+    bench.stack.callback(ze.call, "zeCommandListDestroy", handle)
+    return handle
 
 
 def in_child(code, **env):

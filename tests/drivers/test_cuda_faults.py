@@ -203,6 +203,17 @@ def test_a_failure_names_its_call_and_leaks_nothing(bench, fake_cuda, call):
     assert fake_cuda.fake_live() == live
 
 
+@pytest.mark.parametrize("call", ["cuMemUnmap", "cuMemRelease", "cuMemAddressFree"])
+def test_a_failed_free_of_shareable_memory_can_be_repeated(bench, fake_cuda, call):
+    ipc, live = bench.driver.ipc, fake_cuda.fake_live()
+    address = ipc.allocate(Kind.DEVICE, ipc.granularity)
+    fake_cuda.fake_fail(call.encode(), Status.OPERATING_SYSTEM, 0)
+    with pytest.raises(DriverError, match=call):
+        ipc.free(address)
+    ipc.free(address)
+    assert fake_cuda.fake_live() == live
+
+
 def test_a_driver_that_cannot_compile_ptx_is_unsupported(bench, fake_cuda):
     address = bench.allocate(Kind.DEVICE, 64)
     fake_cuda.fake_fail(b"cuModuleLoadData", Status.JIT_COMPILER_NOT_FOUND, 0)

@@ -8,7 +8,7 @@ from dnnl_mem.drivers import level_zero
 from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.loader import Loader
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError
+from dnnl_mem.errors import DeviceNotFoundError, DriverError, InvalidArgumentError
 from tests.drivers.level_zero_support import Bench, everywhere, in_child, on_fakes, on_intel
 
 
@@ -155,7 +155,8 @@ def test_several_devices_work_in_one_context(names, env):
             other = Bench.open(stack, name, first)
             assert other.driver.native.context == first.driver.native.context
             address = other.allocate(Kind.DEVICE, 64)
-            assert first.driver.query(address).device == name
+            assert other.driver.query(address).device == name
+            assert (first.driver.query(address).device == name) == first.driver.can_reach(other.driver)
             assert other.driver.can_reach(first.driver) or "." not in name
             other.write(address, name.encode())
             other.driver.copy(other.stream, pinned, address, 64, Direction.DEVICE_TO_HOST)
@@ -193,3 +194,22 @@ def test_releasing_is_quiet_after_the_device_is_lost_or_the_driver_unloaded(stat
         driver.release_event(event), driver.ipc.free(shareable), driver.free(Kind.DEVICE, address)
         driver.destroy_stream(stream), driver.close()
     """)
+
+
+@on_fakes
+@pytest.mark.parametrize(
+    "function", ["zeCommandListDestroy", "zeEventDestroy", "zeEventPoolDestroy", "zeContextDestroy"]
+)
+def test_a_failed_release_can_be_repeated(fake, function):
+    driver = level_zero.open_device("level_zero:0", None)
+    stream = driver.create_stream()
+    driver.release_event(driver.record(stream))
+    assert driver.synchronize(stream, None)
+    fake.fail(function)
+    with pytest.raises(DriverError, match=function):
+        driver.destroy_stream(stream)
+        driver.close()
+    if function == "zeCommandListDestroy":
+        driver.destroy_stream(stream)
+    driver.close()
+    assert fake.live() == {}

@@ -1,11 +1,13 @@
 """What only Level Zero has, through the public API."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.drivers.level_zero.settings import RELAXED_LIMITS
-from tests.drivers.level_zero_support import MIB, everywhere, in_child, on_fakes, on_intel
+from tests.drivers.level_zero_support import MIB, everywhere, foreign_list, in_child, on_fakes, on_intel
 
 
 @on_fakes
@@ -87,3 +89,84 @@ def test_a_lost_device_raises_and_still_closes():
         storage.close()
         engine.close()
     """)
+
+
+def assert_is_refused(engine, view):
+    wrapped = engine.wrap(view.storage.data_handle, view.storage.nbytes)
+    assert wrapped.kind == "unknown"
+    with pytest.raises(dm.MapError, match="another context"):
+        wrapped.map()
+
+
+@everywhere
+@pytest.mark.parametrize("kind", ["device", "shared"])
+def test_memory_of_another_context_is_unknown_until_the_context_is_shared(kind):
+    with dm.Engine("level_zero:0") as owner, dm.Engine("level_zero:0") as stranger:
+        view = owner.upload(np.arange(8), kind)
+        owner.service_stream.wait()
+        assert_is_refused(stranger, view)
+        with dm.Engine("level_zero:0", share_context=owner) as partner:
+            wrapped = partner.wrap(view.storage.data_handle, 64)
+            assert wrapped.kind == kind
+            assert wrapped.view(int).download().tolist() == list(range(8))
+
+
+@on_fakes
+@pytest.mark.parametrize("kind", ["device", "shared"])
+def test_memory_of_a_device_that_is_no_peer_is_unknown(kind):
+    with dm.Engine("level_zero:0") as owner, dm.Engine("level_zero:2", share_context=owner) as far:
+        assert_is_refused(far, owner.upload(np.arange(8), kind))
+
+
+@everywhere
+def test_a_pinned_buffer_is_not_offered_to_sycl():
+    with dm.Engine("level_zero:0") as engine, engine.pin(np.zeros(4096)) as pinned:
+        assert pinned.kind == "host"
+        assert not hasattr(pinned, "__sycl_usm_array_interface__")
+
+
+@on_fakes
+@pytest.mark.parametrize("name", ["level_zero:0.0", "level_zero:1", "level_zero:2"])
+def test_an_engine_works_on_after_the_one_whose_context_it_shares_has_closed(name):
+    with dm.Engine("level_zero:0") as first:
+        second = dm.Engine(name, share_context=first)
+    del first
+    gc.collect()
+    with second, dm.Stream(second) as stream:
+        for kind in ("host", "device", "shared"):
+            storage = second.allocate(64, kind)
+            stream.fill(storage, 3)
+            assert (storage.view(np.uint8).download() == 3).all()
+
+
+@on_fakes
+@pytest.mark.parametrize(
+    ("variable", "value", "allocations"),
+    [
+        ("UR_L0_USM_ALLOCATOR", ";;2M,4,64K", 1),
+        ("UR_L0_USM_ALLOCATOR", ";;1M,4,64K", 3),
+        ("SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR", ";;1M,4,64K", 3),
+        ("UR_L0_DISABLE_USM_ALLOCATOR", "1", 3),
+    ],
+)
+def test_an_engine_honours_the_pool_variables(fake, monkeypatch, variable, value, allocations):
+    monkeypatch.setenv(variable, value)
+    with dm.Engine("level_zero:0") as engine:
+        before = fake.calls("zeMemAllocDevice")
+        for _ in range(3):
+            engine.allocate(2 * MIB).close()
+        assert fake.calls("zeMemAllocDevice") - before == allocations
+
+
+@everywhere
+def test_a_frameworks_context_and_list_are_used_and_left_alive(bench):
+    native, address = bench.driver.native, bench.allocate(dm.Kind.DEVICE, 4)
+    borrowed = foreign_list(bench, ordinal=bench.driver._device.ordinal)
+    with dm.Engine.from_native("level_zero", context=native.context, device=native.device) as engine:
+        assert engine.native == native
+        with dm.Stream.from_native(engine, borrowed) as stream, engine.wrap(address, 4) as storage:
+            stream.fill(storage, b"ab")
+            assert storage.view(np.uint8).download().tobytes() == b"abab"
+    del engine, stream, storage
+    gc.collect()
+    assert bench.read(address, 4) == b"abab"

@@ -51,8 +51,10 @@ def test_foreign_addresses_are_unknown(bench, host_pages):
 
 
 @on_fakes
-def test_memory_of_another_context_is_unknown(stack, bench):
-    assert bench.driver.query(Bench.open(stack).allocate(Kind.DEVICE, 64)).kind is Kind.UNKNOWN
+def test_host_memory_gets_past_the_limit_of_a_smaller_device(stack, monkeypatch):
+    monkeypatch.setenv(RELAXED_LIMITS, "0")
+    bench = Bench.open(stack)
+    assert bench.driver.query(bench.allocate(Kind.HOST, 65 * MIB)).nbytes == 65 * MIB
 
 
 @on_fakes
@@ -257,6 +259,19 @@ def test_pages_are_mapped_all_or_none(fake, pages, function):
     fake.fail(function, Result.ERROR_OUT_OF_DEVICE_MEMORY, nth=2)
     with pytest.raises(OutOfMemoryError):
         virtual.map(start, handles, virtual.page_size)
+    assert "mapping" not in fake.live()
+
+
+@on_fakes
+def test_pages_are_unmapped_all_or_none(bench, fake, pages):
+    virtual, start, handles = pages
+    virtual.map(start, handles, virtual.page_size)
+    bench.write(start, b"kept")
+    fake.fail("zeVirtualMemUnmap", nth=2)
+    with pytest.raises(DriverError, match="zeVirtualMemUnmap"):
+        virtual.unmap(start, 2, virtual.page_size)
+    assert bench.read(start, 4) == b"kept"
+    virtual.unmap(start, 2, virtual.page_size)
     assert "mapping" not in fake.live()
 
 

@@ -8,18 +8,10 @@ import pytest
 
 from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.drivers.level_zero import api
+from dnnl_mem.drivers.level_zero.lists import CommandList
 from dnnl_mem.drivers.level_zero.loader import Loader
 from dnnl_mem.errors import DriverError, InvalidArgumentError
-from tests.drivers.level_zero_support import Bench, everywhere, in_child, on_fakes
-
-
-def foreign_list(bench, **desc):
-    """A command list that a framework made in the bench's context."""
-    ze, native = Loader(), bench.driver.native
-    desc = ctypes.byref(api.QueueDesc(**desc))
-    handle = ze.create("zeCommandListCreateImmediate", native.context, native.device, desc)
-    bench.stack.callback(ze.call, "zeCommandListDestroy", handle)
-    return handle
+from tests.drivers.level_zero_support import Bench, everywhere, foreign_list, in_child, on_fakes
 
 
 def order(driver, waiter, signaller):
@@ -92,6 +84,24 @@ def test_an_event_is_not_reused_while_a_list_signals_or_waits_on_it(bench, fake)
 
 
 @on_fakes
+def test_an_event_is_not_reused_after_a_wait_on_it_was_interrupted(bench, fake, monkeypatch):
+    driver, slow = bench.driver, bench.new_stream()
+    awaited, signal = driver.record(bench.stream), CommandList._signal
+
+    def interrupted(*arguments):
+        signal(*arguments)
+        raise KeyboardInterrupt
+
+    with fake.hold(slow):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(CommandList, "_signal", interrupted)
+            driver.wait_event(slow, awaited)
+        assert driver.synchronize_event(awaited, None)
+        driver.release_event(awaited)
+        assert awaited not in [driver.record(bench.stream) for _ in range(10)]
+
+
+@on_fakes
 def test_waiting_on_one_event_for_ever_gathers_no_events(bench, fake):
     other, event = bench.new_stream(), bench.driver.record(bench.stream)
     for _ in range(300):
@@ -141,6 +151,20 @@ def test_threads_never_append_to_one_list_at_once(bench, fake):
 
 
 @on_fakes
+def test_a_long_wait_for_a_list_neither_meets_an_append_nor_holds_one_up(bench, fake):
+    driver, address = bench.driver, bench.allocate(Kind.DEVICE, 16)
+    with ThreadPoolExecutor(2) as threads:
+        with fake.hold(bench.stream):
+            driver.fill(bench.stream, address, bytes(16), 16)
+            waits = [threads.submit(driver.synchronize, bench.stream, None) for _ in range(2)]
+            for value in range(200):
+                driver.fill(bench.stream, address, bytes([value]) * 16, 16)
+            assert not any(wait.done() for wait in waits)
+        assert all(wait.result() for wait in waits)
+    assert bench.read(address, 16) == bytes([199]) * 16
+
+
+@on_fakes
 def test_finalizers_may_enter_between_any_two_lines(bench):
     driver, other, address = bench.driver, bench.new_stream(), bench.allocate(Kind.DEVICE, 2)
     entries = []
@@ -182,6 +206,41 @@ def test_synchronizing_the_device_waits_for_every_list(stack, name):
     bench.driver.synchronize_device()
     assert ctypes.string_at(address, 2) == b"ab"
     bench.driver.disown_stream(borrowed)
+
+
+@pytest.mark.rig("fake_level_zero")
+@pytest.mark.parametrize(("ours", "theirs"), [("0", "0.1"), ("0.0", "0"), ("0.0", "0.1")])
+def test_synchronizing_the_device_covers_unknown_lists_on_every_part_of_the_gpu(stack, ours, theirs):
+    bench = Bench.open(stack, f"level_zero:{ours}")
+    device = Bench.open(stack, f"level_zero:{theirs}").driver.native.device
+    address, unknown = bench.allocate(Kind.HOST, 1), foreign_list(bench, device, ordinal=1)
+    Loader().call("zeCommandListAppendMemoryFill", unknown, address, b"x", 1, 1, None, 0, None)
+    bench.driver.synchronize_device()
+    assert ctypes.string_at(address, 1) == b"x"
+
+
+@on_fakes
+@pytest.mark.parametrize("stuck", [False, True])
+def test_closing_destroys_no_event_that_a_borrowed_list_still_has(stuck):
+    in_child(f"""
+        import ctypes
+        from dnnl_mem.drivers.level_zero import api, events
+        from tests.drivers.level_zero_support import foreign_list
+        events._SETTLE_SECONDS = 0.01 if {stuck} else 60
+        gpu = level_zero.discovery.devices()[0]
+        desc = ctypes.byref(api.ContextDesc())
+        context = gpu.platform.ze.create("zeContextCreate", gpu.platform.handle, desc)
+        fake, driver = FakeLevelZero(), level_zero.adopt_device(context, gpu.handle, None)
+        bench = Bench(contextlib.ExitStack(), driver)
+        borrowed = foreign_list(bench, ordinal=1)
+        driver.adopt_stream(borrowed)
+        driver.wait_event(borrowed, event := driver.record(bench.stream))
+        driver.release_event(event)
+        driver.disown_stream(borrowed)
+        with fake.hold(borrowed) if {stuck} else contextlib.nullcontext():
+            driver.close()
+        assert ("event" in fake.live()) == {stuck}
+    """)
 
 
 @everywhere

@@ -7,14 +7,16 @@ processes, so it outlives an exporter that dies. Memory from `cuIpcGetMemHandle`
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from ctypes import byref, c_int, c_uint64
+from functools import partial
 
 from dnnl_mem.drivers.base import Ipc, Kind
 from dnnl_mem.drivers.cuda.bindings import CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as _DESCRIPTOR
 from dnnl_mem.drivers.cuda.context import Context
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory, page_properties
-from dnnl_mem.errors import InvalidArgumentError
+from dnnl_mem.errors import Error, InvalidArgumentError
 
 
 class CudaIpc(Ipc):
@@ -25,7 +27,8 @@ class CudaIpc(Ipc):
         self._context = context
         self._cuda = context.cuda
         self._memory = memory
-        self._pages: dict[int, tuple[int, int]] = {}
+        # For each address: its page, and the steps that are left of freeing it.
+        self._pages: dict[int, tuple[int, list[Callable[[], None]]]] = {}
 
     def allocate(self, kind: Kind, nbytes: int) -> int:
         properties = page_properties(self._context.device, _DESCRIPTOR)
@@ -33,10 +36,15 @@ class CudaIpc(Ipc):
         return self._place(page, nbytes)
 
     def free(self, address: int) -> None:
-        page, nbytes = self._pages.pop(address)
-        self._memory.unmap(address, 1, nbytes)
-        self._memory.release(address, nbytes)
-        self._memory.destroy_page(page)
+        page, steps = self._pages.pop(address)
+        try:
+            while steps:
+                steps[0]()
+                del steps[0]
+        except Error:
+            # The caller may try again. The address is given back last, so it is still ours.
+            self._pages[address] = page, steps
+            raise
 
     def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
         page, _ = self._pages[address]
@@ -62,5 +70,10 @@ class CudaIpc(Ipc):
             undo.callback(self._memory.release, address, nbytes)
             self._memory.map(address, [page], nbytes)
             undo.pop_all()
-        self._pages[address] = page, nbytes
+        steps: list[Callable[[], None]] = [
+            partial(self._memory.unmap, address, 1, nbytes),
+            partial(self._memory.destroy_page, page),
+            partial(self._memory.release, address, nbytes),
+        ]
+        self._pages[address] = page, steps
         return address

@@ -18,10 +18,12 @@ from dnnl_mem.drivers.level_zero.events import Events
 from dnnl_mem.drivers.level_zero.lists import CommandList
 from dnnl_mem.drivers.level_zero.loader import OUT_OF_MEMORY, failure
 from dnnl_mem.drivers.level_zero.settings import Residency
-from dnnl_mem.errors import InvalidArgumentError
+from dnnl_mem.errors import DriverError, InvalidArgumentError
 
 _lock = threading.RLock()
 _contexts: dict[int, Context] = {}
+# The context of each piece of device or shared memory that we made, by its first address.
+_homes: dict[int, Context] = {}
 
 
 class Context:
@@ -69,11 +71,19 @@ class Context:
             self.members.remove(device)
             if self.members or _contexts.pop(self.handle, None) is None:
                 return
+        # Leaking is better than having a device write to an event that is gone.
+        if not self.events.settle():
+            return
         try:
             self.events.destroy()
-        finally:
             if self._owned:
                 self.ze.release("zeContextDestroy", self.handle)
+        except DriverError:
+            # The caller may try again.
+            with _lock:
+                self.members.append(device)
+                _contexts.setdefault(self.handle, self)
+            raise
 
     def use_list(self, handle: int, describe: Callable[[], CommandList]) -> None:
         """Count one more use of a list. `describe` is called if it is the first."""
@@ -89,11 +99,18 @@ class Context:
             commands.users.pop()
             if commands.users or self.lists.pop(handle, None) is None:
                 return
-        commands.close()
+        try:
+            commands.close()
+        except DriverError:
+            self.use_list(handle, lambda: commands)
+            raise
 
     def synchronize(self) -> None:
-        """Wait for the members' devices or, where the loader cannot, for every list that we know."""
-        if all(self.ze.attempt("zeDeviceSynchronize", device.handle) for device in set(self.members)):
+        """Wait for the members' GPUs or, where the loader cannot, for every list that we know."""
+        # A GPU and its sub-devices reach the same memory, yet each is waited for alone.
+        gpus = {member.index for member in self.members.copy()}
+        handles = [handle for handle, device in self.platform.devices.items() if device.index in gpus]
+        if all(self.ze.attempt("zeDeviceSynchronize", handle) for handle in handles):
             return
         for commands in self.lists.copy().values():
             if (event := commands.record_if_usable()) is not None:
@@ -112,14 +129,21 @@ class Context:
             self._peers[device, owner] = bool(answer.value)
         return self._peers[device, owner]
 
-    def make_resident(self, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
-        """Make new memory resident where the settings want it, also on devices that join later."""
+    def is_anothers(self, base: int) -> bool:
+        """Whether we made the memory at `base` in another context, which Intel's driver does not tell."""
+        return _homes.get(base, self) is not self
+
+    def add_memory(self, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
+        """Note new memory, and make it resident where the settings want, also on devices that join later."""
+        if kind is not Kind.HOST:
+            _homes[address] = self
         if self._residency[kind] is not Residency.NONE:
             self._resident[address] = (kind, owner, nbytes)
             for device in dict.fromkeys([owner, *self.members]):
                 self._make_resident_on(device, kind, owner, address, nbytes)
 
-    def forget_residency(self, address: int) -> None:
+    def forget_memory(self, address: int) -> None:
+        _homes.pop(address, None)
         self._resident.pop(address, None)
 
     def _welcome(self, device: Device) -> None:

@@ -7,19 +7,24 @@ A Level Zero event must not be reset or destroyed while a list may still signal 
 - Each event is in one place at a time: with the caller, among another's receipts, retired or idle. It moves
   by single deque and dict operations, so threads and finalizers need no lock, and an interrupt can at worst
   strand an event until `destroy`.
+- Someone else's list may outlive the context's last driver, with our events still in it.
 """
 
 from __future__ import annotations
 
+import time
 from collections import deque
+from collections.abc import Callable
 from ctypes import byref
 
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.loader import Loader
+from dnnl_mem.errors import Error
 
 _POOL_SIZE = 128
 # Polling a few retired events for each one taken keeps both the time and the number of events in proportion.
 _POLLS_PER_TAKE = 3
+_SETTLE_SECONDS = 1.0
 
 
 class Events:
@@ -31,6 +36,7 @@ class Events:
         self._pools: list[int] = []
         self._vacant: deque[tuple[int, int]] = deque()
         self._receipts: dict[int, deque[int]] = {}
+        self._awaiting_receipt: list[int] = []
         self._retired: deque[int] = deque()
         self._idle: deque[int] = deque()
 
@@ -47,28 +53,48 @@ class Events:
         """Return an event that no list was given."""
         self._idle.append(event)
 
-    def add_receipt(self, event: int, receipt: int) -> None:
-        """Keep `event` from being reused until `receipt` is signalled."""
-        self._receipts[event].append(receipt)
-
-    def prune_receipts(self, event: int) -> None:
-        """Recycle a few of an event's receipts, so that one that is waited on for ever gathers none."""
+    def lend(self, event: int, queue_wait: Callable[[], int]) -> None:
+        """Call `queue_wait`, and keep `event` from reuse until the receipt that it returns is signalled."""
         receipts = self._receipts[event]
+        # So an event that is waited on for ever gathers no receipts.
         for _ in range(min(_POLLS_PER_TAKE, len(receipts))):
             self._recycle_oldest(receipts)
+        # An interrupt leaves this mark for good: the wait may be queued, and its receipt lost.
+        self._awaiting_receipt.append(event)
+        try:
+            receipts.append(queue_wait())
+        except Error:
+            self._awaiting_receipt.remove(event)
+            raise
+        self._awaiting_receipt.remove(event)
 
     def wait(self, event: int, timeout: float | None) -> bool:
         return self._ze.wait("zeEventHostSynchronize", event, timeout)
 
     def retire(self, event: int) -> None:
-        self._retired.append(event)
+        if event not in self._awaiting_receipt:
+            self._retired.append(event)
+
+    def settle(self) -> bool:
+        """Wait a little for lists to finish with the released events; return whether they have."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        events = [each for event in self._retired for each in (event, *self._receipts[event])]
+        try:
+            return all(self.wait(event, max(deadline - time.monotonic(), 0)) for event in events)
+        except Error:
+            # A lost device or an unloaded driver signals nothing more.
+            return True
 
     def destroy(self) -> None:
-        """Destroy every event. No list may have work left."""
-        while self._receipts:
-            self._ze.release("zeEventDestroy", self._receipts.popitem()[0])
+        """Destroy every event. No list may use one any more."""
+        for events in (self._retired, self._idle, self._vacant):
+            events.clear()
+        for event in list(self._receipts):
+            self._ze.release("zeEventDestroy", event)
+            del self._receipts[event]
         while self._pools:
-            self._ze.release("zeEventPoolDestroy", self._pools.pop())
+            self._ze.release("zeEventPoolDestroy", self._pools[-1])
+            self._pools.pop()
 
     def _recycle_oldest(self, events: deque[int]) -> bool:
         """Make the first of `events` idle if nothing uses it any more, or else move it to the end."""

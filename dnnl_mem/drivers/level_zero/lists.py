@@ -1,6 +1,8 @@
 """Immediate command lists as in-order streams.
 
 - Two threads must never append to one list at once, and ctypes releases the GIL, so each list has a lock.
+- Waiting for a list takes that lock too: Intel's driver then recycles fill patterns and marks the list's
+  counter as reached, with no lock of its own. So that wait is brief, and a longer one uses an event.
 - A list that is not known to be in-order (an old loader or driver, or a borrowed list) gets a barrier on each
   side of every command, and is waited for through an event.
 """
@@ -24,10 +26,12 @@ from dnnl_mem.drivers.level_zero.loader import Loader, failure
 from dnnl_mem.errors import DriverError, InvalidArgumentError
 
 _BARRIER = "zeCommandListAppendBarrier"
+_SYNCHRONIZE = "zeCommandListHostSynchronize"
 _NO_EVENTS = (None, 0, None)
 _LONGEST_PATTERN = 128
 # Even an idle list takes a moment to signal a new event, so a poll must allow for that.
 _SIGNAL_SECONDS = 0.001
+_LOCKED_WAIT_SECONDS = 0.001
 
 
 def fill_widths(device: Device) -> tuple[int, ...]:
@@ -112,12 +116,29 @@ class CommandList:
             return self.record() if self._usable else None
 
     def wait_event(self, event: int) -> None:
-        self._events.prune_receipts(event)
-        self._events.add_receipt(event, self._signal(1, byref(c_void_p(event))))
+        self._events.lend(event, partial(self._signal, 1, byref(c_void_p(event))))
 
     def synchronize(self, timeout: float | None) -> bool:
-        if self._in_order:
-            return self._ze.wait("zeCommandListHostSynchronize", self.handle, timeout)
+        if not self._in_order:
+            return self._synchronize_by_event(timeout)
+        brief = _LOCKED_WAIT_SECONDS if timeout is None else min(timeout, _LOCKED_WAIT_SECONDS)
+        status = self._call(_SYNCHRONIZE, int(brief * 1e9))
+        if not status:
+            return True
+        if status != Result.NOT_READY:
+            raise failure(_SYNCHRONIZE, status)
+        return brief != timeout and self._synchronize_by_event(timeout and timeout - brief)
+
+    def close(self) -> None:
+        """Destroy a list that we created. A borrowed one may be gone already, and is not touched."""
+        with self._lock:
+            self._usable = False
+        while self._unfinished:
+            self._events.retire(self._unfinished.pop())
+        if self._owned:
+            self._ze.release("zeCommandListDestroy", self.handle)
+
+    def _synchronize_by_event(self, timeout: float | None) -> bool:
         start = time.monotonic()
         try:
             earlier = self._unfinished.popleft()
@@ -131,15 +152,6 @@ class CommandList:
             timeout = max(timeout - (time.monotonic() - start), _SIGNAL_SECONDS)
         return self._finish(self.record(), timeout)
 
-    def close(self) -> None:
-        """Destroy a list that we created. A borrowed one may be gone already, and is not touched."""
-        with self._lock:
-            self._usable = False
-        while self._unfinished:
-            self._events.retire(self._unfinished.pop())
-        if self._owned:
-            self._ze.release("zeCommandListDestroy", self.handle)
-
     def _finish(self, event: int, timeout: float | None) -> bool:
         done = False
         try:
@@ -150,24 +162,24 @@ class CommandList:
 
     def _signal(self, wait_count: int, waits: object) -> int:
         event = self._events.take()
-        if status := self._append(_BARRIER, event, wait_count, waits):
+        if status := self._call(_BARRIER, event, wait_count, waits):
             self._events.put_back(event)
             raise failure(_BARRIER, status)
         return event
 
     def _append_in_order(self, name: str, *args: object) -> None:
-        if not self._in_order and (status := self._append(_BARRIER, *_NO_EVENTS)):
+        if not self._in_order and (status := self._call(_BARRIER, *_NO_EVENTS)):
             raise failure(_BARRIER, status)
-        if status := self._append(name, *args, *_NO_EVENTS):
+        if status := self._call(name, *args, *_NO_EVENTS):
             raise failure(name, status)
         if not self._in_order:
             # This one is for foreign kernels. Raising now would tell the caller that nothing was queued.
-            self._append(_BARRIER, *_NO_EVENTS)
+            self._call(_BARRIER, *_NO_EVENTS)
 
-    def _append(self, name: str, *args: object) -> int:
-        append = partial(getattr(self._ze, name), self.handle, *args)
+    def _call(self, name: str, *args: object) -> int:
+        function = partial(getattr(self._ze, name), self.handle, *args)
         # The three steps run as one bytecode. Under `with`, a finalizer could start while the lock is held
         # and take another list's, and two threads doing that would deadlock.
-        steps: tuple[Callable[[], Any], ...] = (self._lock.acquire, append, self._lock.release)
+        steps: tuple[Callable[[], Any], ...] = (self._lock.acquire, function, self._lock.release)
         _, status, _ = map(call, steps)
         return int(status)

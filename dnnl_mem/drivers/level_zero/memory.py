@@ -58,7 +58,7 @@ class Memory:
             # An import ignores the size that it is given, and maps whatever the descriptor holds.
             if imported and (actual := self.query(address).nbytes or nbytes) < nbytes:
                 raise InvalidArgumentError(f"the shared memory has {actual} bytes, not the {nbytes} claimed")
-            self._context.make_resident(kind, self._device, address, nbytes)
+            self._context.add_memory(kind, self._device, address, nbytes)
         except BaseException:
             self.free(address)
             raise
@@ -70,7 +70,7 @@ class Memory:
         entry = self._charges.pop(address, None)
         if entry is None:
             raise InvalidArgumentError(f"{address:#x} is not an allocation of {self._device.info.name}")
-        self._context.forget_residency(address)
+        self._context.forget_memory(address)
         try:
             self._ze.release("zeMemFree", self._context.handle, address)
         except DriverError:
@@ -80,6 +80,7 @@ class Memory:
         budget.refund(charge)
 
     def query(self, address: int) -> Allocation:
+        """Memory that this device may not be given counts as unknown."""
         if not address:
             return Allocation(Kind.UNKNOWN)
         context, platform = self._context.handle, self._device.platform
@@ -93,6 +94,8 @@ class Memory:
                 return Allocation(Kind.HOST, start, imports.size(start))
             return Allocation(Kind.UNKNOWN)
         device = None if kind is Kind.HOST else platform.devices.get(owner.value or 0)
+        if device is not None and not self._context.reaches(self._device, device):
+            return Allocation(Kind.UNKNOWN)
         name = device.info.name if device else None
         base, size = c_void_p(), c_size_t()
         status = self._ze.zeMemGetAddressRange(context, address, byref(base), byref(size))
@@ -100,14 +103,18 @@ class Memory:
             return Allocation(kind, device=name)
         if status:
             raise failure("zeMemGetAddressRange", status, f"{address:#x}")
+        if self._context.is_anothers(base.value or 0):
+            return Allocation(Kind.UNKNOWN)
         return Allocation(kind, base.value, size.value, name)
 
     def _relax(self, kind: Kind, nbytes: int, extension: api.Tagged | None) -> api.Tagged | None:
         """Add the relaxed-limits descriptor if need be: first, where Intel's host allocator looks for it."""
         info = self._device.info
-        if info.max_allocation is None or nbytes <= info.max_allocation:
+        # Host memory has no device, so the driver may hold it to the limit of any.
+        judges = self._device.platform.devices.values() if kind is Kind.HOST else [self._device]
+        if not any(_exceeds(nbytes, device) for device in judges):
             return extension
-        if not self._context.relaxed_limits and kind is not Kind.SHARED:
+        if _exceeds(nbytes, self._device) and not self._context.relaxed_limits and kind is not Kind.SHARED:
             raise OutOfMemoryError(
                 f"{nbytes} bytes is above the limit of {info.max_allocation} for one allocation on "
                 f"{info.name}, and {settings.RELAXED_LIMITS} is 0; unset it, or allocate in pieces"
@@ -133,3 +140,7 @@ class Memory:
         if status == Result.ERROR_UNSUPPORTED_SIZE:
             raise OutOfMemoryError(f"{error}, whose limit for one allocation is {info.max_allocation}")
         raise error
+
+
+def _exceeds(nbytes: int, device: Device) -> bool:
+    return device.info.max_allocation is not None and nbytes > device.info.max_allocation

@@ -9,7 +9,7 @@ from dnnl_mem.drivers.base import Kind, VirtualMemory
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.context import Context
 from dnnl_mem.drivers.level_zero.discovery import Device
-from dnnl_mem.errors import DriverError
+from dnnl_mem.errors import DriverError, Error
 
 
 class Pages(VirtualMemory):
@@ -21,6 +21,7 @@ class Pages(VirtualMemory):
         self._context = context
         self._device = device
         self._sizes: dict[int, int] = {}
+        self._page_at: dict[int, int] = {}
 
     def reserve(self, nbytes: int) -> int:
         try:
@@ -57,18 +58,33 @@ class Pages(VirtualMemory):
         self._device.budget.refund(nbytes)
 
     def map(self, address: int, pages: Sequence[int], nbytes: int) -> None:
-        access, mapped = api.MEMORY_ACCESS_ATTRIBUTE_READWRITE, 0
+        mapped = 0
         try:
             for page in pages:
                 start = address + mapped * nbytes
-                self._ze.call("zeVirtualMemMap", self._context.handle, start, nbytes, page, 0, access)
+                self._map_page(start, page, nbytes)
                 mapped += 1
-                self._context.make_resident(Kind.DEVICE, self._device, start, nbytes)
+                self._context.add_memory(Kind.DEVICE, self._device, start, nbytes)
         except BaseException:
             self.unmap(address, mapped, nbytes)
             raise
 
     def unmap(self, address: int, count: int, nbytes: int) -> None:
-        for start in range(address, address + count * nbytes, nbytes):
-            self._context.forget_residency(start)
-            self._ze.release("zeVirtualMemUnmap", self._context.handle, start, nbytes)
+        starts = range(address, address + count * nbytes, nbytes)
+        for done, start in enumerate(starts):
+            try:
+                self._ze.release("zeVirtualMemUnmap", self._context.handle, start, nbytes)
+            except Error:
+                # The caller takes an error to mean that every page is still in place.
+                for earlier in starts[:done]:
+                    self._map_page(earlier, self._page_at[earlier], nbytes)
+                    self._context.add_memory(Kind.DEVICE, self._device, earlier, nbytes)
+                raise
+            self._context.forget_memory(start)
+        for start in starts:
+            self._page_at.pop(start, None)
+
+    def _map_page(self, address: int, page: int, nbytes: int) -> None:
+        self._page_at[address] = page
+        access = api.MEMORY_ACCESS_ATTRIBUTE_READWRITE
+        self._ze.call("zeVirtualMemMap", self._context.handle, address, nbytes, page, 0, access)

@@ -197,9 +197,8 @@ LIST_QUERY(zeCommandListImmediateGetFlags, ze_command_queue_flags_t,
            list->in_order ? ZE_COMMAND_QUEUE_FLAG_IN_ORDER : 0)
 
 ze_result_t zeCommandListHostSynchronize(ze_command_list_handle_t handle, uint64_t timeout) {
-    ENTER();
-    REQUIRE(is(handle, LIST));
-    List *list = (List *)handle;
+    /* Intel's driver tidies the list here, with no lock against appends or other waits. */
+    ENTER_APPEND(handle);
     if (!list->device->driver->full_featured) return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
     return list->first ? wait_for(list, NULL, &list->polls, timeout) : ZE_RESULT_SUCCESS;
 }

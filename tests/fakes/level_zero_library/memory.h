@@ -85,6 +85,14 @@ static char *reserve(size_t size, size_t alignment) {
     return start + skip;
 }
 
+/* Intel's driver holds host memory to the limit of its first device, which may be the smallest. */
+static size_t host_maximum(Context *context) {
+    size_t least = SIZE_MAX;
+    for (Device *device = devices; is_device(device); device++)
+        if (device->driver == context->driver && device->maximum < least) least = device->maximum;
+    return least;
+}
+
 static ze_result_t allocate(void *context, Device *device, ze_memory_type_t kind, const void *next, size_t size,
                             size_t alignment, void **address) {
     const ze_relaxed_allocation_limits_exp_desc_t *relaxed =
@@ -101,7 +109,7 @@ static ze_result_t allocate(void *context, Device *device, ze_memory_type_t kind
         if (fstat(import->fd, &status) || !S_ISREG(status.st_mode)) return ZE_RESULT_ERROR_INVALID_ARGUMENT;
         file = import->fd;
         size = status.st_size;
-    } else if (size > (device ? device : devices)->maximum && !relaxed) {
+    } else if (size > (device ? device->maximum : host_maximum(context)) && !relaxed) {
         return ZE_RESULT_ERROR_UNSUPPORTED_SIZE;
     } else if (export && ((file = memfd_create("dma-buf", MFD_CLOEXEC)) < 0 || ftruncate(file, size))) {
         return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
