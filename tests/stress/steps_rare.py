@@ -92,12 +92,12 @@ def fail_in_the_pipeline(world, engine, stream):
 @rare
 def fail_between_two_pieces(world, engine, stream):
     target = wrapped(world, engine) if world.chance(0.5) else engine.allocate(KIB)
-    rows = target.view(np.uint8, (8, -1))[:, :2]
+    rows, source = target.view(np.uint8, (8, -1))[:, :2], engine.allocate(16)
     with failing(world, "copy", 1):
         if target.is_host_accessible:
             stream.copy(rows, wrapped(world, engine, 16))
         elif world.chance(0.5):
-            stream.copy(rows, engine.allocate(16))
+            stream.copy(rows, source)
         else:
             stream.copy(rows, world.noise((8, 2)))
     engine.trim()
