@@ -12,7 +12,9 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 _ADDRESS = (1 << 64) - 1
+_start_of = _ADDRESS.__and__
 _ALIGNED_TRIES = 16
+_LOWEST_TRIES = 256
 
 
 def round_up(value: int, unit: int) -> int:
@@ -20,9 +22,11 @@ def round_up(value: int, unit: int) -> int:
 
 
 class Arena:
-    __slots__ = ("_by_size", "size_at", "start_before", "walls")
+    __slots__ = ("_by_size", "_roomy", "size_at", "start_before", "walls")
 
-    def __init__(self) -> None:
+    def __init__(self, roomy: int = 1 << 64) -> None:
+        """Among ranges of `roomy` bytes or more, the lowest that fits is taken rather than the tightest."""
+        self._roomy = roomy << 64
         self.size_at: dict[int, int] = {}
         self.start_before: dict[int, int] = {}
         # Where one driver allocation begins; a block must never span two.
@@ -45,9 +49,12 @@ class Arena:
         if at == len(by_size):
             return None
         key = by_size[at]
+        if key >= self._roomy and at + 1 < len(by_size):
+            key = min(by_size[at : at + _LOWEST_TRIES], key=_start_of)
+            at = bisect_left(by_size, key)
         start = key & _ADDRESS
         if start % alignment:
-            return self._take_aligned(at, size, alignment)
+            return self._take_aligned(size, alignment)
         del by_size[at]
         left = self.size_at.pop(start) - size
         rest = start + size
@@ -95,10 +102,11 @@ class Arena:
         if end > start:
             self.give(start, end - start)
 
-    def _take_aligned(self, first: int, size: int, alignment: int) -> int | None:
+    def _take_aligned(self, size: int, alignment: int) -> int | None:
         # A few tight fits are tried; past those, a range with room for any padding.
-        roomy = bisect_left(self._by_size, (size + alignment - 1) << 64)
-        for key in self._by_size[first : first + _ALIGNED_TRIES] + self._by_size[roomy : roomy + 1]:
+        first = bisect_left(self._by_size, size << 64)
+        loose = bisect_left(self._by_size, (size + alignment - 1) << 64)
+        for key in self._by_size[first : first + _ALIGNED_TRIES] + self._by_size[loose : loose + 1]:
             start = key & _ADDRESS
             address = round_up(start, alignment)
             if address + size <= start + (key >> 64):

@@ -8,7 +8,8 @@ Invariants:
 
 - `_reservations`, `_mapped` and `_leaving` are the truth; the two arenas are derived from them.
 - A page is unmapped only after the work queued on it has ended.
-- The frontier of addresses ever used moves only when no window fits behind it.
+- Everything leans towards low addresses: blocks, and windows, while pages are taken from the top. Blocks
+  scattered over the whole range would block every window, and push the addresses in use ever higher.
 """
 
 from __future__ import annotations
@@ -44,7 +45,6 @@ class Pages:
         self._memory = memory
         self._page = memory.page_size
         self._reservations: dict[int, int] = {}  # start -> size
-        self._frontiers: dict[int, int] = {}  # start -> the end of what has ever been mapped
         self._mapped: dict[int, int] = {}  # address -> page
         self._leaving: dict[int, int] = {}  # the same, for pages whose release waits for a queue
         self._holes_stale = False
@@ -53,7 +53,7 @@ class Pages:
         supply.context.finalize(self, _release_reservations, memory, self._reservations, self._leaving)
 
     def rebuild(self, used: list[tuple[int, int]]) -> None:
-        self.free = Arena()
+        self.free = Arena(roomy=self._page)
         self.free.walls.update(self._reservations)
         for start, size in self._runs(sorted(self._mapped)):
             self.free.give_around(start, size, used)
@@ -117,17 +117,13 @@ class Pages:
         self._holes_stale = True
 
     def _find_window(self, size: int, alignment: int) -> tuple[int, int, list[tuple[int, int]]] | None:
-        """The window that needs the fewest pages, as its start, its end and the gaps to fill."""
-        best = None
-        for hole in self._holes.size_at:
+        """The lowest window that fits, as its start, its end and the gaps to fill."""
+        for hole in sorted(self._holes.size_at):
             start = hole if hole in self._reservations else self.free.start_before.get(hole, hole)
             end = round_up(start, alignment) + size
             if (gaps := self._gaps(hole, end)) is not None:
-                advances = end > self._frontiers[self._reservation_of(hole)]
-                candidate = (advances, sum(length for _, length in gaps), start, end, gaps)
-                if best is None or candidate < best:
-                    best = candidate
-        return None if best is None else best[2:]
+                return start, end, gaps
+        return None
 
     def _gaps(self, hole: int, end: int) -> list[tuple[int, int]] | None:
         """The unmapped stretches from `hole` up to `end`, or `None` if something is in the way."""
@@ -144,16 +140,16 @@ class Pages:
         return gaps
 
     def _whole_free_pages(self) -> Iterator[tuple[int, int, int]]:
-        """For each free range that holds whole pages, smallest first: its start, and their bounds."""
+        """For each free range that holds whole pages: its start, and their bounds."""
         for start, size in self.free.ranges(self._page):
             low, high = round_up(start, self._page), (start + size) // self._page * self._page
             if high > low:
                 yield start, low, high
 
     def _choose_free_pages(self, nbytes: int, start: int = 0, end: int = 0) -> list[tuple[int, int, int]]:
-        """Up to `nbytes` of them, outside a window, as (free range, address, length)."""
+        """Up to `nbytes` of them, the highest outside a window, as (free range, address, length)."""
         chosen = []
-        for free_start, low, high in self._whole_free_pages():
+        for free_start, low, high in sorted(self._whole_free_pages(), reverse=True):
             if nbytes <= 0:
                 break
             if start <= free_start < end:
@@ -175,7 +171,6 @@ class Pages:
                 if size == at_least:
                     raise
                 size = max(at_least, round_up(size // 4, self._page))
-        self._frontiers[start] = start
         self._reservations[start] = size
         self.free.walls.add(start)
         self._rebuild_holes()
@@ -211,8 +206,6 @@ class Pages:
         addresses = range(address, address + length, self._page)
         pages = loose[-len(addresses) :]
         self._supply.ledger.territory.add(address, length)
-        reservation = self._reservation_of(address)
-        self._frontiers[reservation] = max(self._frontiers[reservation], address + length)
         try:
             self._memory.map(address, pages, self._page)
             self._record(loose, addresses, pages, mapped=True)
@@ -239,9 +232,6 @@ class Pages:
         if address in self._holes.size_at:
             return address
         return max(start for start in self._holes.size_at if start < address)
-
-    def _reservation_of(self, address: int) -> int:
-        return max(start for start in self._reservations if start <= address)
 
     def _rebuild_holes(self) -> None:
         self._holes_stale = False

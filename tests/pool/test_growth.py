@@ -62,8 +62,8 @@ def test_address_use_is_flat_over_a_hundred_replays(open_sim, trimming):
             engine.trim()
     assert sim.calls["unmap"] > 0
     assert sim.calls["reserve"] == 1
-    assert max(spans[50:]) < max(spans[:50]) + engine.info.page_size
-    assert max(spans) <= 3 * peak_of(trace)
+    assert max(spans[10:]) <= 1.1 * max(spans[:10])
+    assert max(spans) <= 2 * peak_of(trace)
 
 
 def test_free_pages_move_to_make_room_and_live_blocks_stay(open_sim):
