@@ -136,6 +136,9 @@ class Allocator:
             min_slab=_first_given(settings.min_slab, sizes.min_slab),
             capacity=_first_given(settings.capacity, sizes.capacity),
         )
+        if kind is Kind.SHARED and not driver.traits.shared_maps_directly and policy == Policy():
+            # Such a driver migrates whole segments, so work on one block would take its neighbours along.
+            policy = _UNPOOLED
         wanted = settings.virtual_memory is None and driver.traits.prefers_virtual_memory
         return policy._replace(max_idle=max_idle, paged=pageable and wanted and policy == Policy())
 

@@ -170,3 +170,15 @@ def test_a_frameworks_context_and_list_are_used_and_left_alive(bench):
     del engine, stream, storage
     gc.collect()
     assert bench.read(address, 4) == b"abab"
+
+
+@on_intel
+def test_work_on_shared_memory_does_not_migrate_another_allocation(tmp_path):
+    with dm.Engine("level_zero:0") as engine:
+        busy, idle = engine.allocate(4096, "shared"), engine.allocate(4096, "shared")
+        array = np.asarray(idle)
+        array[:] = 1
+        engine.service_stream.fill(busy, 2)
+        # A system call fails on pages that have left for the device.
+        with open(tmp_path / "idle", "wb", buffering=0) as file:
+            assert file.write(array) == 4096
