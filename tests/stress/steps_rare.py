@@ -41,10 +41,12 @@ def wrapped(world, engine, nbytes=KIB, **options):
 @contextlib.contextmanager
 def failing(world, name, after):
     world.device.fail_next(name, after=after)
-    with contextlib.suppress(dm.DriverError):
-        yield
-    world.device._failures.clear()
-    world.device.aftermath.clear()
+    try:
+        with contextlib.suppress(dm.DriverError):
+            yield
+    finally:
+        world.device._failures.clear()
+        world.device.aftermath.clear()
 
 
 @rare
