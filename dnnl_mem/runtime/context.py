@@ -29,7 +29,8 @@ def release(call: Callable[..., object], *args: object) -> None:
             call(*args)
         except Error as error:
             if last_try and not isinstance(error, DeviceLostError):
-                _log.warning("could not release a native resource: %s", error)
+                # A handler may keep the record, and through the error's traceback, our callers' memory.
+                _log.warning("could not release a native resource: %s", str(error))
         else:
             return
 
