@@ -1,13 +1,16 @@
 """A driver failure or Ctrl-C loses no edit, leaks nothing and leaves the engine usable."""
 
 import gc
+import itertools
 import os
+import threading
 
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.testing import SimulatedDevice
+from dnnl_mem.transfer import pipeline
 from tests.conformance.helpers import KIB, MIB, assert_holds, assert_same, live_bytes, noise, store
 from tests.sim.helpers import ctrl_c_at_copy, ctrl_c_while_blocked, launch_fill, watch
 from tests.support import require
@@ -246,3 +249,26 @@ def test_a_lost_device_keeps_the_edits_readable():
     with pytest.warns(dm.UnmappedWarning):
         del engine, mapping, caught
         gc.collect()
+
+
+def test_a_failed_download_leaves_no_worker_writing_to_the_array(sim, sim_engine, monkeypatch):
+    storage, host = sim_engine.allocate(LARGE), np.zeros(LARGE, np.uint8)
+    caller, returned = threading.current_thread(), threading.Event()
+    workers, late_writes, writes = set(), [], itertools.count()
+
+    def slow_write(buffer, offset, nbytes):
+        if threading.current_thread() is not caller:
+            workers.add(threading.current_thread())
+            if next(writes) == 0:
+                sim.fail_next("copy")
+            late_writes.append(returned.wait(0.1))
+
+    monkeypatch.setattr(pipeline, "into_memory", lambda address: slow_write)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    with pytest.raises(dm.DriverError):
+        storage.view(np.uint8).download(host)
+    returned.set()
+    sim_engine.close()
+    for worker in workers:
+        worker.join()
+    assert late_writes and not any(late_writes)

@@ -6,7 +6,10 @@ was passed to `Bench.expect` must hold once it has succeeded.
 
 import gc
 import itertools
+import os
 import random
+import tempfile
+import weakref
 from functools import partial
 
 import numpy as np
@@ -15,6 +18,7 @@ import dnnl_mem as dm
 from tests.conformance.helpers import KIB, MIB, assert_same, load, noise, store
 from tests.stress.scale import PIPELINED_BYTES
 from tests.stress.watchful import WatchfulDevice
+from tests.support import require
 
 DATA = noise(4 * KIB)
 LARGE = noise(PIPELINED_BYTES)
@@ -189,6 +193,38 @@ def unmap(bench, kind="device", rows=None, **settings):
 def copy_borrowed(bench, way):
     to = bench.expect(bench.engine.allocate(DATA.nbytes), DATA)
     return lambda: bench.side.copy(to, getattr(bench.engine, way)(bench.device.host_array(DATA)))
+
+
+@operation(device={}, host={"kind": "host"})
+def load_checkpoint(bench, kind="device"):
+    descriptor, path = tempfile.mkstemp(".safetensors")
+    os.close(descriptor)
+    weakref.finalize(bench, os.remove, path)
+    require("safetensors.numpy").save_file({"large": LARGE, "small": DATA}, path)
+
+    def call():
+        tensors = bench.engine.load_safetensors(path, kind=kind)
+        assert_same(tensors["large"].download(), LARGE)
+
+    return call
+
+
+@operation()
+def exchange_by_dlpack(bench):
+    source, consumer = bench.busy(), dm.Stream(bench.engine)
+    return lambda: assert_same(bench.engine.from_dlpack(source, stream=consumer).download(), DATA)
+
+
+@operation()
+def share(bench):
+    importer = bench.new_engine()
+
+    def call():
+        shared = bench.engine.allocate(DATA.nbytes, shareable=True)
+        bench.side.copy(shared, DATA)
+        assert_same(importer.open_ipc(shared.export_ipc()).view(np.uint8).download(), DATA)
+
+    return call
 
 
 @operation()
