@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import dnnl_mem as dm
 from dnnl_mem import errors
 from dnnl_mem.drivers import ascend
 from dnnl_mem.drivers.base import Allocation, Direction, Kind
@@ -300,6 +301,47 @@ def test_a_long_wait_can_be_interrupted_and_resumed(npu, fake_ascend, wait_for):
 
 
 @every_runtime
+def test_a_long_wait_neither_times_out_natively_nor_fills_the_stream(engine, fake_ascend):
+    with dm.Stream(engine) as stream, engine.allocate(64, stream=stream) as storage:
+        handle = ctypes.c_void_p(stream.native)
+        fake_ascend.acl.fake_hold(handle, 1)
+        stream.fill(storage, 1)
+        timeouts, records = fake_ascend.timeouts, fake_ascend.calls("aclrtRecordEvent")
+        threading.Timer(0.4, fake_ascend.acl.fake_hold, [handle, 0]).start()
+        stream.wait()
+        assert (fake_ascend.timeouts, fake_ascend.calls("aclrtRecordEvent")) == (timeouts, records + 1)
+
+
+@every_runtime
+def test_polling_sees_work_end_on_a_stream_that_reports_only_with_events(npu, fake_ascend):
+    with fake_ascend.hold(npu.stream):
+        npu.driver.fill(npu.stream, npu.allocate(64), b"\1", 64)
+        assert not npu.driver.synchronize(npu.stream, 0)
+    assert npu.driver.synchronize(npu.stream, 0)
+
+
+@every_runtime
+def test_a_resumed_wait_covers_work_queued_since_it_began(npu, fake_ascend):
+    driver, gate = npu.driver, npu.create_stream()
+    with fake_ascend.hold(npu.stream):
+        driver.fill(npu.stream, npu.allocate(64), b"\1", 64)
+        assert not driver.synchronize(npu.stream, 0.001)
+    with fake_ascend.hold(gate):
+        event = driver.record(gate)
+        npu.callback(driver.release_event, event)
+        driver.wait_event(npu.stream, event)
+        assert not driver.synchronize(npu.stream, 0.001)
+    # The stream is destroyed with its marker still in the table, and the fake counts leaked events.
+
+
+@recent
+def test_a_harmless_failure_leaves_no_message_for_the_next_error(npu, fake_ascend):
+    fake_ascend.fail_next("aclrtPointerGetAttributes", 107000)
+    assert npu.driver.query(noise(8).ctypes.data).kind is Kind.UNKNOWN
+    assert not fake_ascend.acl.aclGetRecentErrMsg()
+
+
+@every_runtime
 @pytest.mark.parametrize("held_for", [0, 0.15])
 def test_failed_work_surfaces_at_the_wait(npu, fake_ascend, held_for):
     stream = ctypes.c_void_p(npu.stream)
@@ -376,3 +418,30 @@ def test_releases_are_quiet_once_the_device_is_gone(ending):
                 npu.allocate(64)
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@every_runtime
+def test_releases_are_quiet_once_a_framework_has_destroyed_its_context():
+    result = run_python("""
+        import ctypes
+        import dnnl_mem as dm
+        from tests.fakes import ascend
+
+        fake = ascend.loaded()
+        fake.acl.aclInit(None)
+        context = fake.create("aclrtCreateContext", 0)
+        engine = dm.Engine.from_native("ascend", context=context, device=0)
+        event = engine.service_stream.record()
+        fake.acl.fake_lose_device(0)
+        fake.acl.aclrtDestroyContext(ctypes.c_void_p(context))
+        del event
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@recent
+def test_closing_is_quiet_once_a_framework_has_reset_the_device(fake_ascend):
+    driver = ascend.open_device("ascend:0", None)
+    fake_ascend.fail_next("aclrtResetDevice", 507007)
+    driver.close()
+    assert fake_ascend.acl.aclrtResetDevice(0) == 0

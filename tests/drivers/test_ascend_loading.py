@@ -12,6 +12,8 @@ from tests.drivers.ascend_support import recent
 from tests.fakes import ascend
 from tests.support import run_python
 
+INCLUDE = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/cann"), "include")
+
 LIST = """
     from dnnl_mem.drivers import ascend
     from dnnl_mem.errors import DeviceNotFoundError
@@ -61,15 +63,16 @@ def test_start_up_outcomes(prelude, expected):
 
 
 def test_declarations_match_the_toolkits_headers():
-    include = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/cann"), "include")
-    if not (include / "acl" / "acl_rt.h").exists():
-        pytest.skip("needs an Ascend machine with CANN 9.1 or later; its headers cannot be redistributed")
     numbers = {f"ACL_{name}": value for name, value in vars(bindings).items() if isinstance(value, int)}
     statuses = {f"ACL_ERROR_{status.name}": status for status in bindings.Status}
     names = ("MallocAttrValue", "MallocAttribute", "MallocConfig", "MemLocation", "PtrAttributes")
     assert not headers.mismatches(
         ["acl/acl_rt.h", "acl/error_codes/rt_error_codes.h"],
-        [include],
+        [INCLUDE],
         types={f"aclrt{name}": getattr(bindings, name) for name in names},
         constants=numbers | statuses,
     )
+
+
+# The headers' licence keeps them to Ascend systems, so elsewhere, CI included, this test does not exist.
+test_declarations_match_the_toolkits_headers.__test__ = (INCLUDE / "acl" / "acl_rt.h").exists()

@@ -68,11 +68,11 @@ class Status(enum.IntEnum):
     RT_DEVICE_OOM = 207018
     INTERNAL_ERROR = 500000
     RT_INTERNAL_ERROR = 507000
+    RT_CONTEXT_RELEASE_ERROR = 507007
     RT_LOST_HEARTBEAT = 507010
     RT_SYS_DMA = 507013
     RT_DEV_SETUP_ERROR = 507033
     RT_STREAM_SYNC_TIMEOUT = 507046
-    RT_EVENT_SYNC_TIMEOUT = 507047
     RT_DEVICE_MEM_ERROR = 507053
     RT_HBM_MULTI_BIT_ECC_ERROR = 507054
     RT_DRV_INTERNAL_ERROR = 507899
@@ -137,7 +137,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclrtCreateEventExWithFlag": (_OUT, c_uint32),
     "aclrtRecordEvent": (c_void_p, c_void_p),
     "aclrtQueryEventStatus": (c_void_p, _INT_OUT),
-    "aclrtSynchronizeEventWithTimeout": (c_void_p, c_int32),
     "aclrtDestroyEvent": (c_void_p,),
     "aclrtMalloc": (_OUT, c_size_t, c_int32),
     "aclrtMallocWithCfg": (_OUT, c_size_t, c_int32, _CONFIG),

@@ -3,16 +3,11 @@
 - An asynchronous copy needs both addresses on 64 bytes, a host side that is pinned, and a device side.
   Some releases accept anything else and fail later, so every other copy waits and is then done at once.
 - `aclrtMemcpy` and the frees wait for no stream.
-- A native wait cannot be interrupted, and logs an error whenever it times out. So we make one short one,
-  which is all that most waits need, and poll an event from then on.
-- An event is recorded once. That is the only use that every kind of Ascend event allows.
 """
 
 from __future__ import annotations
 
 import ctypes
-import math
-import time
 import weakref
 from collections.abc import Callable, Mapping
 
@@ -25,8 +20,8 @@ from dnnl_mem.drivers.ascend.memory import ALIGNMENT, Memory
 from dnnl_mem.drivers.ascend.options import MemoryType, Options, parse
 from dnnl_mem.drivers.ascend.registration import AscendHostRegistration
 from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.ascend.waiting import Waiter
 from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Traits
-from dnnl_mem.drivers.native import poll
 from dnnl_mem.errors import (
     DeviceLostError,
     DriverError,
@@ -36,7 +31,6 @@ from dnnl_mem.errors import (
 )
 
 _DLPACK_EXTENSION_DEVICE = 12
-_NATIVE_WAIT_SECONDS = 0.1
 _RELAY_BYTES = 4 << 20
 _COPY_KINDS = {
     Direction.HOST_TO_DEVICE: bindings.MEMCPY_HOST_TO_DEVICE,
@@ -65,7 +59,7 @@ class AscendDriver(Driver):
         self._context = context
         self._memory = memory = Memory(context)
         self._peers: weakref.WeakKeyDictionary[Driver, bool] = weakref.WeakKeyDictionary()
-        self._has_ex_events = True
+        self._waiter = Waiter(context)
 
         listed = devices.describe(context.acl, context.index)
         registration, ipc = AscendHostRegistration(context), AscendIpc(context, memory)
@@ -138,6 +132,7 @@ class AscendDriver(Driver):
         return self._context.create("aclrtCreateStream")
 
     def destroy_stream(self, stream: int) -> None:
+        self._waiter.forget(stream)
         self._context.release("aclrtDestroyStream", stream)
 
     def adopt_stream(self, stream: int) -> None:
@@ -162,6 +157,9 @@ class AscendDriver(Driver):
                 "use Engine.from_native with the stream's own context"
             ) from None
 
+    def disown_stream(self, stream: int) -> None:
+        self._waiter.forget(stream)
+
     def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
         if direction is Direction.HOST_TO_HOST:
             self.synchronize(stream, None)
@@ -180,6 +178,7 @@ class AscendDriver(Driver):
     def _copy_now(self, dst: int, src: int, nbytes: int, kind: int) -> None:
         status = self._context.status("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
         if status in _REFUSED_COPY and kind == bindings.MEMCPY_DEVICE_TO_DEVICE:
+            self._context.discard_message()
             # Some drivers copy within the device only on a stream, so go by way of the host.
             relay = ctypes.create_string_buffer(min(nbytes, _RELAY_BYTES))
             host = ctypes.addressof(relay)
@@ -200,81 +199,22 @@ class AscendDriver(Driver):
             self._context.call("aclrtMemsetAsync", address, nbytes, value, nbytes, stream)
 
     def synchronize(self, stream: int, timeout: float | None) -> bool:
-        call = "aclrtSynchronizeStreamWithTimeout"
-        if timeout == 0:
-            state = ctypes.c_int32()
-            self._context.call("aclrtStreamQuery", stream, state)
-            ended = state.value == bindings.STREAM_STATUS_COMPLETE
-        else:
-            start = time.monotonic()
-            if self._wait_briefly(call, stream, timeout):
-                return True
-            # The stream itself may never be idle, if other threads keep it fed.
-            event = self.record(stream)
-            try:
-                ended = poll(lambda: self._is_complete(event), _remaining(timeout, start))
-            finally:
-                self.release_event(event)
-        if not ended:
-            return False
-        # Only a wait on the stream reports work that failed.
-        if self._context.acl.has(call):
-            self._wait_briefly(call, stream, 0.001)
-        else:
-            self._context.call("aclrtSynchronizeStream", stream)
-        return True
-
-    def _wait_briefly(self, call: str, handle: int, timeout: float | None) -> bool:
-        if not self._context.acl.has(call):
-            return False
-        seconds = _NATIVE_WAIT_SECONDS if timeout is None else min(timeout, _NATIVE_WAIT_SECONDS)
-        # To the runtime, 0 ms means for ever.
-        status = self._context.status(call, handle, max(1, math.ceil(seconds * 1000)))
-        if status and status not in (Status.RT_STREAM_SYNC_TIMEOUT, Status.RT_EVENT_SYNC_TIMEOUT):
-            raise self._context.error(call, status)
-        return not status
+        return self._waiter.wait_for_stream(stream, timeout)
 
     def synchronize_device(self) -> None:
         self._context.call("aclrtSynchronizeDevice")
 
     def record(self, stream: int) -> int:
-        event = self._create_event()
-        try:
-            self._context.call("aclrtRecordEvent", event, stream)
-        except BaseException:
-            self._context.attempt("aclrtDestroyEvent", event)
-            raise
-        return event
-
-    def _create_event(self) -> int:
-        if self._has_ex_events:
-            try:
-                # These hold one of the few hardware events only while they are pending.
-                return self._context.create("aclrtCreateEventExWithFlag", bindings.EVENT_SYNC)
-            except UnsupportedError:
-                self._has_ex_events = False
-        return self._context.create("aclrtCreateEvent")
+        return self._waiter.record(stream)
 
     def wait_event(self, stream: int, event: int) -> None:
         self._context.call("aclrtStreamWaitEvent", stream, event)
 
     def synchronize_event(self, event: int, timeout: float | None) -> bool:
-        start = time.monotonic()
-        if timeout != 0 and self._wait_briefly("aclrtSynchronizeEventWithTimeout", event, timeout):
-            return True
-        return poll(lambda: self._is_complete(event), _remaining(timeout, start))
-
-    def _is_complete(self, event: int) -> bool:
-        state = ctypes.c_int32()
-        self._context.call("aclrtQueryEventStatus", event, state)
-        return state.value == bindings.EVENT_RECORDED_STATUS_COMPLETE
+        return self._waiter.wait_for_event(event, timeout)
 
     def release_event(self, event: int) -> None:
-        self._context.release("aclrtDestroyEvent", event)
+        self._waiter.release(event)
 
     def close(self) -> None:
         self._context.close()
-
-
-def _remaining(timeout: float | None, start: float) -> float | None:
-    return None if timeout is None else timeout - (time.monotonic() - start)

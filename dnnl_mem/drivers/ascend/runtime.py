@@ -38,8 +38,8 @@ _LOST = {
     Status.RT_HBM_MULTI_BIT_ECC_ERROR,
     Status.RT_SOCKET_CLOSE,
 }
-# The last two are what remains once a framework has finalized the runtime or reset the device.
-_GONE = {*_LOST, Status.UNINITIALIZE, Status.RT_CONTEXT_NULL}
+# The last three are what remains once a framework has finalized the runtime or reset the device.
+_GONE = {*_LOST, Status.UNINITIALIZE, Status.RT_CONTEXT_NULL, Status.RT_CONTEXT_RELEASE_ERROR}
 
 
 @functools.cache
@@ -71,13 +71,17 @@ def _candidates() -> Iterator[str]:
 def error_for(acl: Library, call: str, status: int) -> Error:
     """The error for a call that has just failed on this thread."""
     message = f"{call} returned {status}{_NAMES.get(status, '')}"
-    if acl.has("aclGetRecentErrMsg") and (detail := acl.aclGetRecentErrMsg()):
+    if detail := _take_message(acl):
         message += f": {' '.join(detail.decode(errors='replace').split())}"
     if status in _OUT_OF_MEMORY:
         return OutOfMemoryError(message)
     if status in _UNSUPPORTED:
         return UnsupportedError(f"this Ascend device or driver lacks a feature: {message}")
     return (DeviceLostError if status in _LOST else DriverError)(message, call, status)
+
+
+def _take_message(acl: Library) -> bytes | None:
+    return acl.aclGetRecentErrMsg() if acl.has("aclGetRecentErrMsg") else None
 
 
 def check(acl: Library, call: str, *arguments: Any) -> None:
@@ -139,7 +143,11 @@ class Context:
         if previous == self.handle:
             return function(*arguments)
         try:
-            return int(acl.aclrtSetCurrentContext(self.handle)) or function(*arguments)
+            refusal: int = acl.aclrtSetCurrentContext(self.handle)
+            if refusal == Status.RT_PARAM_INVALID:
+                # The context has been destroyed; as it stands, the status would blame the call's arguments.
+                return Status.RT_CONTEXT_NULL
+            return refusal or function(*arguments)
         finally:
             if previous:
                 acl.aclrtSetCurrentContext(previous)
@@ -156,7 +164,15 @@ class Context:
 
     def attempt(self, call: str, *arguments: Any) -> bool:
         """Make a call that this runtime may lack or refuse, and say whether it worked."""
-        return self.acl.has(call) and not self.status(call, *arguments)
+        if not self.acl.has(call):
+            return False
+        if status := self.status(call, *arguments):
+            self.discard_message()
+        return not status
+
+    def discard_message(self) -> None:
+        """Forget a harmless failure, whose message would otherwise show in anyone's next error."""
+        _take_message(self.acl)
 
     def create(self, call: str, *arguments: Any) -> int:
         """Make a call whose first parameter receives an address or a handle, and return that."""

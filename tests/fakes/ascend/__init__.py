@@ -46,6 +46,11 @@ class Fake:
         return c_long.in_dll(self.acl, "fake_requests").value
 
     @property
+    def timeouts(self):
+        """How many native waits have timed out."""
+        return c_long.in_dll(self.acl, "fake_timeouts").value
+
+    @property
     def request(self):
         """The latest allocator call: its name, size, policy and module id, each -1 if absent."""
         request = Request.in_dll(self.acl, "fake_request")

@@ -138,7 +138,7 @@ int aclrtGetCurrentContext(Context **out) {
 int aclrtSetCurrentContext(Context *context) {
     ENTER(RUNTIME);
     REQUIRE(context, INVALID_PARAM, "making no context current");
-    if (!is_context(context)) return NO_CONTEXT;
+    if (!is_context(context)) return PARAM_INVALID;
     current = context;
     return 0;
 }

@@ -188,7 +188,7 @@ int aclrtMemGetAddressRange(void *address, void **base, size_t *size) {
     ENTER(CONTEXT);
     Block *block = overlapping(address, 1);
     if (ODD) return 0;
-    if (!block || block->place == REGISTERED) return PARAM_INVALID;
+    if (!block || block->place == REGISTERED) return fail(PARAM_INVALID, "an address without a range");
     *base = block->address;
     *size = block->size;
     return 0;

@@ -5,7 +5,7 @@ enum {
     PARAM_INVALID = 107000, INVALID_DEVICE = 107001, NO_CONTEXT = 107002, STREAM_CONTEXT = 107003,
     UNALIGNED = 107008, INVALID_HANDLE = 107017, NOT_SUPPORTED = 207000, OUT_OF_MEMORY = 207001,
     NO_PERMISSION = 207006, NO_EVENTS = 207007, NO_STREAMS = 207008, LOST_HEARTBEAT = 507010,
-    DMA_FAILED = 507013, STREAM_TIMEOUT = 507046, EVENT_TIMEOUT = 507047, DRIVER_ERROR = 507899,
+    DMA_FAILED = 507013, STREAM_TIMEOUT = 507046, DRIVER_ERROR = 507899,
     ALREADY_REGISTERED = 507910, NOT_REGISTERED = 507911,
 };
 enum { DEVICES = 2, MAX_CONTEXTS = 1 << 16 };
@@ -31,12 +31,18 @@ static int contexts_made;
 static __thread Context *current;
 static __thread char message[256], message_out[256];
 
+/* As in the runtime, a thread's messages pile up until it fetches them. */
+static int fail(int status, const char *what) {
+    size_t length = strlen(message);
+    snprintf(message + length, sizeof message - length, "%s\n", what);
+    return status;
+}
+
 /* A misuse. The real runtime may accept it and corrupt data later, so it also fails the test. */
 static int violation(int status, const char *what) {
     violations++;
-    snprintf(message, sizeof message, "%s", what);
     fprintf(stderr, "fake_ascend violation: %s\n", what);
-    return status;
+    return fail(status, what);
 }
 
 static Counter *counter(const char *name) {
@@ -62,10 +68,7 @@ static int enter(const char *name, enum Needs needs) {
     entry->calls++;
     int injected = entry->fail_with;
     entry->fail_with = 0;
-    if (injected) {
-        snprintf(message, sizeof message, "injected\n  failure");
-        return injected;
-    }
+    if (injected) return fail(injected, "injected\n  failure");
     if (needs >= RUNTIME && !initialized) return UNINITIALIZED;
     if (needs == CONTEXT && !is_context(current)) return violation(NO_CONTEXT, "the thread has no context");
     return needs == CONTEXT && lost[current->device] ? LOST_HEARTBEAT : 0;

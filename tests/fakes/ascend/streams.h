@@ -21,7 +21,7 @@ typedef struct Task {
 typedef struct Stream {
     Context *context;
     uint32_t flags;
-    int held, failure, fail_next;
+    int held, failure, fail_next, unreported;
     long queued, finished;
     Task *first, *last;
     struct Stream *next;
@@ -34,6 +34,7 @@ typedef struct {
 
 static Stream *streams;
 static void *events;
+long fake_timeouts;
 
 static int compare_pointers(const void *a, const void *b) { return (a > b) - (a < b); }
 
@@ -66,6 +67,7 @@ static void submit(Stream *stream, Task value) {
     *(stream->first ? &stream->last->next : &stream->first) = task;
     stream->last = task;
     stream->queued++;
+    stream->unreported = task->action != RECORD;
 }
 
 static void execute(Stream *stream, Task *task) {
@@ -96,7 +98,6 @@ static int reach(Mark mark) {
     return 1;
 }
 
-/* As in the runtime, only a positive timeout ever ends a wait. */
 static int await(Mark mark, int milliseconds) {
     for (int waited = 0; !reach(mark); waited++) {
         if (milliseconds > 0 && waited >= milliseconds) return 0;
@@ -108,7 +109,11 @@ static int await(Mark mark, int milliseconds) {
 }
 
 static int synchronize(Stream *stream, int milliseconds) {
-    if (!await(tail_of(stream), milliseconds)) return STREAM_TIMEOUT;
+    stream->unreported = 0;
+    if (!await(tail_of(stream), milliseconds)) {
+        fake_timeouts++;
+        return fail(STREAM_TIMEOUT, "a wait timed out");
+    }
     int failure = stream->failure;
     stream->failure = 0;
     return failure;
@@ -163,7 +168,7 @@ int aclrtSynchronizeStreamWithTimeout(void *handle, int32_t milliseconds) {
     ENTER(CONTEXT);
     Stream *stream = find_stream(handle);
     REQUIRE(stream, INVALID_HANDLE, "waiting for what is not a stream");
-    REQUIRE(milliseconds >= -1, PARAM_INVALID, "a negative timeout");
+    REQUIRE(milliseconds > 0 || milliseconds == -1, PARAM_INVALID, "a timeout that is not positive");
     return stream->flags & UNWAITABLE ? 0 : synchronize(stream, milliseconds);
 }
 
@@ -180,7 +185,8 @@ int aclrtStreamQuery(void *handle, int *state) {
     ENTER(CONTEXT);
     Stream *stream = find_stream(handle);
     REQUIRE(stream, INVALID_HANDLE, "querying what is not a stream");
-    *state = reach(tail_of(stream)) ? 0 : 1;
+    /* The first chips report finished work only along with an event. */
+    *state = reach(tail_of(stream)) && !((OLD || ODD) && stream->unreported) ? 0 : 1;
     return 0;
 }
 
@@ -239,12 +245,6 @@ int aclrtCreateEventExWithFlag(Event **out, uint32_t flags) {
     if (ODD) return NOT_SUPPORTED;
     REQUIRE(flags && !(flags & ~0xBu), PARAM_INVALID, "unknown event flags");
     return create_event(out, (Event){.is_ex = 1, .waitable = flags & 1});
-}
-
-int aclrtSynchronizeEventWithTimeout(Event *event, int32_t milliseconds) {
-    ENTER(CONTEXT);
-    LIVE_EVENT(event);
-    return await(event->mark, milliseconds) ? 0 : EVENT_TIMEOUT;
 }
 
 int aclrtStreamGetFlags(void *handle, uint32_t *flags) {
