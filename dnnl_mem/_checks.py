@@ -73,12 +73,18 @@ def flag(value: Any, name: str) -> bool:
 
 def instance(value: Any, expected: type, name: str) -> None:
     if not isinstance(value, expected):
-        raise TypeError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+        article = "an" if expected.__name__[0] in "AEIOU" else "a"
+        raise TypeError(f"{name} must be {article} {expected.__name__}, not {type(value).__name__}")
 
 
 def shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
     """The shape, with any -1 filled in, whose items cover exactly `nbytes`."""
-    if value is None and nbytes % itemsize == 0:
+    if value is None:
+        if nbytes % itemsize:
+            raise InvalidArgumentError(
+                f"the storage's {nbytes} bytes are not a whole number of {itemsize}-byte items; "
+                "change the dtype, or take a sub_storage"
+            )
         return (nbytes // itemsize,)
     if type(value) is tuple and len(value) <= _MAX_DIMENSIONS:
         covered = itemsize
@@ -89,7 +95,7 @@ def shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
         else:
             if covered == nbytes:
                 return value
-    return _general_shape(-1 if value is None else value, itemsize, nbytes)
+    return _general_shape(value, itemsize, nbytes)
 
 
 def _general_shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:

@@ -1,20 +1,19 @@
-"""The rules of `copy` and `fill`: which operands go together, and what a fill's value means.
+"""The rules of `copy`: which operands go together, and which way they travel.
 
-Everything here raises before anything moves.
+Every refusal comes before anything moves.
 """
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dnnl_mem import _checks, _dtypes
+from dnnl_mem import _dtypes
 from dnnl_mem._core import Core
 from dnnl_mem._dtypes import DType
 from dnnl_mem.drivers.base import Direction, Kind
-from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
+from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer import host
 from dnnl_mem.transfer.host import Array
@@ -31,13 +30,15 @@ class Side(NamedTuple):
     typed: bool
 
 
-def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: object) -> None:
+def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: Any) -> None:
     core.check_access(dst, True, "copy into")
     if _is_clean_match(data, dst, typed):
-        core.mover.upload_packed(queue, dst, data)  # type: ignore[arg-type]
+        core.wait_for_array(data)
+        core.mover.upload_packed(queue, dst, data)
         return
     array, array_typed = host.as_array(data, "src")
     require_match(dst, array, typed and array_typed)
+    core.wait_for_array(array)
     if not typed:
         dst = dst.retyped(_dtypes.native(array.dtype), array.shape)
     elif not array_typed:
@@ -45,13 +46,15 @@ def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: object) -> 
     core.mover.upload(queue, dst, array)
 
 
-def download(core: Core, queue: Queue, data: object, src: Region, typed: bool) -> None:
+def download(core: Core, queue: Queue, data: Any, src: Region, typed: bool) -> None:
     core.check_access(src, False, "copy from")
-    if _is_clean_match(data, src, typed) and data.flags.writeable:  # type: ignore[attr-defined]
-        core.mover.download_packed(queue, data, src)  # type: ignore[arg-type]
+    if _is_clean_match(data, src, typed) and data.flags.writeable:
+        core.wait_for_array(data)
+        core.mover.download_packed(queue, data, src)
         return
     array, array_typed = writable_array(data)
     require_match(array, src, typed and array_typed)
+    core.wait_for_array(array)
     if not typed:
         src = src.retyped(_dtypes.native(array.dtype), array.shape)
     elif not array_typed:
@@ -63,9 +66,11 @@ def download(core: Core, queue: Queue, data: object, src: Region, typed: bool) -
     core.mover.download(queue, array, src)
 
 
-def between_arrays(dst: object, src: object) -> None:
+def between_arrays(core: Core, dst: object, src: object) -> None:
     (target, dst_typed), (source, src_typed) = writable_array(dst), host.as_array(src, "src")
     require_match(target, source, dst_typed and src_typed)
+    core.wait_for_array(target)
+    core.wait_for_array(source)
     clean = source.astype(_dtypes.native(source.dtype), copy=False)
     target[...] = _reinterpret(clean, _dtypes.native(target.dtype), target.shape)
 
@@ -149,69 +154,3 @@ def _reinterpret(array: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
     """The array's bytes, in C order, as another type; a copy unless it is contiguous."""
     packed = np.ascontiguousarray(array)
     return host.array_at(host.address_of(packed), dtype, shape, owner=packed)
-
-
-def storage_pattern(value: object, nbytes: int) -> bytes:
-    if isinstance(value, np.generic):
-        _dtypes.checked(value.dtype)
-        pattern = value.tobytes()
-    elif isinstance(value, bytes | bytearray | memoryview):
-        pattern = bytes(value)
-    elif isinstance(value, int):
-        if not 0 <= value <= 255:
-            raise InvalidArgumentError(
-                f"a storage is filled with a byte from 0 to 255, not {_checks.shown(value)}; for a wider "
-                "value pass a NumPy scalar, or fill a view"
-            )
-        pattern = bytes([value])
-    else:
-        raise TypeError(
-            f"a storage is filled with an int, bytes or a NumPy scalar such as np.float32(1), "
-            f"not {type(value).__name__}"
-        )
-    if not pattern or nbytes % len(pattern):
-        raise InvalidArgumentError(
-            f"a pattern of {len(pattern)} bytes does not divide the storage's {nbytes}"
-        )
-    return pattern
-
-
-def view_pattern(value: Any, dtype: DType) -> bytes:
-    """The bytes of `value` in `dtype`. Floats round; a value that the type cannot hold is refused."""
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value[()]
-    numeric = dtype.kind in "biufc" or _dtypes.name_of(dtype) in _dtypes.NARROW_FLOATS
-    if isinstance(value, str | bytes) if numeric else isinstance(value, list | np.ndarray):
-        raise TypeError(
-            f"a {_dtypes.name_of(dtype)} view is filled with one such value, not {type(value).__name__}"
-        )
-    if numeric and not isinstance(value, numbers.Number | np.generic):
-        raise TypeError(f"a view is filled with one number, not {type(value).__name__}")
-    if numeric and dtype.kind != "c" and np.iscomplexobj(value):
-        raise InvalidArgumentError(f"{value} is complex and the view is {_dtypes.name_of(dtype)}")
-    if _dtypes.is_stand_in(dtype):
-        return _stand_in_pattern(float(value), _dtypes.name_of(dtype))
-    try:
-        with np.errstate(over="raise", invalid="raise"):
-            item = np.array(
-                value.item() if numeric and isinstance(value, np.generic) and value.dtype != dtype else value,
-                dtype,
-            )
-        exact = dtype.kind not in "biu" or item.item() == value
-    except (ArithmeticError, ValueError):
-        exact = False
-    if not exact:
-        raise InvalidArgumentError(
-            f"{_checks.shown(value)} cannot be held by {_dtypes.name_of(dtype)}; convert it first"
-        )
-    return item.tobytes()
-
-
-def _stand_in_pattern(value: float, name: str) -> bytes:
-    if name == "bfloat16":
-        bits = int(np.float32(value).view(np.uint32))
-        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return np.uint16(0x7FC0 if np.isnan(value) else nearest_even).tobytes()
-    if value == 0 and name != "float8_e8m0fnu":
-        return b"\0"
-    raise UnsupportedError(f"converting a number to {name} needs ml_dtypes; install it, or fill view.storage")

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from dnnl_mem.drivers.base import Driver, Kind
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, MapError
 from dnnl_mem.pool.allocator import Allocator, Settings
@@ -16,9 +18,11 @@ from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime.claims import Claims
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Holder, Lease, Loan, Span
+from dnnl_mem.runtime.lease_index import LeaseIndex
 from dnnl_mem.runtime.queue import Queue, Queues, UnknownQueues
 from dnnl_mem.runtime.roster import Roster
-from dnnl_mem.transfer import pins
+from dnnl_mem.transfer import host, pins
+from dnnl_mem.transfer.host import Array
 from dnnl_mem.transfer.mover import Mover
 from dnnl_mem.transfer.region import Region
 from dnnl_mem.transfer.staging import Staging
@@ -38,7 +42,7 @@ class Core:
         self.claims = Claims()
         self.holders: Roster[Holder] = Roster()
         # Pins and IPC imports: borrowed memory whose end is our own doing.
-        self._tended: Roster[Lease] = Roster()
+        self._tended = LeaseIndex()
         # Leases that a framework's allocator divides. Only its tensor keeps a part from being reused, so
         # an address in one is borrowed from that tensor, never aliased.
         self.sublet: set[Lease] = set()
@@ -89,6 +93,19 @@ class Core:
                 "does not know it, so it may belong to another context; if the host can touch it, wrap it "
                 "with host_accessible=True"
             )
+
+    def wait_for_array(self, array: Array) -> None:
+        """Wait for our queued work on a plain array, which may be pinned, wrapped or over our host memory."""
+        address = host.address_of(array)
+        if self.queues.has_borrowed and array.size:
+            low, high = np.lib.array_utils.byte_bounds(array)
+            for queue in self.queues.borrowers(low, high - low):
+                queue.wait()
+        if self.pools.total.territory.may_hold(address) and isinstance(
+            lease := self.pools.find(address), Lease
+        ):
+            for queue in self.queues.users(lease):
+                queue.wait()
 
     def allocate(
         self,
@@ -143,7 +160,7 @@ class Core:
         """The live lease of ours that holds `address`; failing that, whether it is free memory of a pool."""
         if found := self.pools.find(address):
             return found
-        return self._tended_lease(address, 1) or False
+        return self._tended.find(address, 1) or False
 
     def alias(self, address: int, nbytes: int) -> Lease | None:
         """The lease to share, if the range is ours. Raises if it is ours only in part, or was freed."""
@@ -154,10 +171,10 @@ class Core:
                 "keep the storage that it came from alive"
             )
         if isinstance(found, Lease):
-            if not contains(found, address, nbytes):
+            if not found.block.contains(address, nbytes):
                 raise _overrun(address, nbytes, found.block.address, found.block.nbytes)
             return None if found in self.sublet else found
-        return self._tended_lease(address, nbytes) if self._tended else None
+        return self._tended.find(address, nbytes)
 
     def wrap(
         self,
@@ -182,7 +199,8 @@ class Core:
         kind = kind or self._detect(address, nbytes)
         return self.borrow(address, nbytes, kind, owner, vouched=vouched, read_only=read_only)
 
-    def pin(self, address: int, nbytes: int, buffer: object, read_only: bool) -> Span:
+    def pin(self, array: Array, buffer: object) -> Span:
+        address, nbytes, read_only = host.address_of(array), array.nbytes, not array.flags.writeable
         if not nbytes:
             return self.null(Kind.HOST)
         if (lease := self.alias(address, nbytes)) is not None:
@@ -190,11 +208,8 @@ class Core:
         kind = Kind.UNKNOWN if pins.is_pinned(self.context, address) else self.driver.query(address).kind
         if kind is not Kind.UNKNOWN:
             return self.borrow(address, nbytes, kind, buffer, read_only=read_only)
-        unpin = pins.pin(self.context, address, nbytes, read_only, buffer)
+        unpin = pins.pin(self.context, address, nbytes, host.is_write_protected(array), buffer)
         return self.borrow(address, nbytes, Kind.HOST, buffer, read_only=read_only, give_back=unpin)
-
-    def _tended_lease(self, address: int, nbytes: int) -> Lease | None:
-        return next((lease for lease in self._tended if contains(lease, address, nbytes)), None)
 
     def _detect(self, address: int, nbytes: int) -> Kind:
         first = found = self.driver.query(address)
@@ -217,11 +232,6 @@ def open_core(engine: Any) -> Core:
         raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
     core: Core = engine._open_core()
     return core
-
-
-def contains(lease: Lease, address: int, nbytes: int) -> bool:
-    block = lease.block
-    return block.address <= address and address + nbytes <= block.address + block.nbytes
 
 
 def check_alive(lease: Lease) -> None:

@@ -6,7 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -75,6 +75,12 @@ class Exchangeable:
         import dnnl_mem.interop.arrays as arrays
 
         return self._lend(arrays.sycl_interface)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} cannot be pickled or deep-copied; download() a view's values, or use "
+            "a storage's export_ipc(), clone() or copy()"
+        )
 
     def _lend(self, describe: Callable[[Core, Region], dict[str, Any]]) -> dict[str, Any]:
         from dnnl_mem.interop.handover import Export

@@ -205,9 +205,7 @@ class Engine:
         overlap or repeat.
         """
         core, array = self._open_core(), host.contiguous(buffer, "pin")
-        return bind(
-            self, core.pin(host.address_of(array), array.nbytes, (buffer, array), not array.flags.writeable)
-        )
+        return bind(self, core.pin(array, (buffer, array)))
 
     def upload(
         self,
@@ -222,10 +220,13 @@ class Engine:
 
         The copy is ordered on `stream`. The array is free to reuse on return; a large one blocks.
         """
-        source = host.as_array(array, "array")[0] if isinstance(array, bytes) else np.asarray(array)
+        source = (
+            host.as_array(array, "array")[0] if isinstance(array, bytes | np.ndarray) else np.asarray(array)
+        )
         dtype = _dtypes.native(_dtypes.checked(source.dtype))
         view = self.allocate(source.nbytes, kind, stream=stream, pool=pool, tag=tag).view(dtype, source.shape)
         core, region = view._locate()
+        core.wait_for_array(source)
         core.mover.upload(core.queue_for(region.lease, stream), region, source)
         return view
 

@@ -323,10 +323,11 @@ def _abandon(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
         return
     core: Core = state.lease.origin.core
     core.claims.discard(state)
+    what = str(state)
     state.watch = state.lease = state.span = state.region = state.image = state.queue = state.detail = None
     if state.writing and not core.context.forked:
         warnings.warn(
-            f"a {state.access} map of {state.end - state.start} bytes was dropped without being unmapped, "
+            f"a {state.access} map of {what} was dropped without being unmapped, "
             "so on a device its edits are lost; use 'with storage.map(...) as array' or call unmap()",
             UnmappedWarning,
             stacklevel=2,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from dnnl_mem import _checks, _dtypes
-from dnnl_mem._core import Core, check_alive, contains
+from dnnl_mem._core import Core, check_alive
 from dnnl_mem._exchange import Exchangeable
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, MapError
@@ -130,7 +130,7 @@ class MemoryStorage(Exchangeable):
         if self._engine._map_manager._is_mapped(span):
             raise MapError("cannot set the data handle of a storage while it is mapped; unmap it first")
         origin = lease.origin
-        if not (address and contains(lease, address, max(nbytes, 1))):
+        if not (address and lease.block.contains(address, max(nbytes, 1))):
             self._span = core.wrap(address, nbytes, owner, vouched=False)
         elif owner is not None and isinstance(origin, Loan):
             owners = (owner, lease if origin.guarded else origin.owner)
@@ -196,9 +196,6 @@ class MemoryStorage(Exchangeable):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a storage cannot be pickled or copied this way; use export_ipc(), clone() or copy()")
 
     def __repr__(self) -> str:
         lease, address, nbytes, read_only = self._span

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from dnnl_mem import _checks, _copying
+from dnnl_mem import _checks, _copying, _patterns
 from dnnl_mem._copying import Side
 from dnnl_mem._core import Core, open_core
 from dnnl_mem._exchange import Exchangeable
@@ -117,13 +117,18 @@ class Stream:
         src = src if isinstance(src, TensorView) else host.as_array(src, "src")[0]
         to = None if dst_rows is None else check_rows(dst_rows, dst.shape, True, "dst_rows")
         source = None if src_rows is None else check_rows(src_rows, src.shape, False, "src_rows")
+        if any(rows is not None and rows.ndim != 1 for rows in (to, source)):
+            raise InvalidArgumentError("dst_rows and src_rows must be one-dimensional; ravel() them")
         if source is not None and not isinstance(src, TensorView):
+            self._open_queue()
+            self._core.wait_for_array(src)
             src, source = src[source], None
         if to is None or isinstance(dst, TensorView):
             self._copy(dst, src, to, source)
         else:
             rows = np.empty((len(to), *dst.shape[1:]), dst.dtype)
             self._copy(rows, src, None, source)
+            self._core.wait_for_array(dst)
             dst[to] = rows
 
     def fill(self, dst: MemoryStorage | TensorView, pattern: Any) -> None:
@@ -138,9 +143,9 @@ class Stream:
         core, region = dst._locate()
         self._require_ours(core)
         if isinstance(dst, TensorView):
-            data = _copying.view_pattern(pattern, region.dtype)
+            data = _patterns.view_pattern(pattern, region.dtype)
         else:
-            data = _copying.storage_pattern(pattern, region.nbytes)
+            data = _patterns.storage_pattern(pattern, region.nbytes)
         core.check_access(region, True, "fill")
         core.mover.fill(queue, region, data)
 
@@ -237,7 +242,7 @@ class Stream:
         queue = self._open_queue()
         if not isinstance(src, Exchangeable):
             if not isinstance(dst, Exchangeable):
-                _copying.between_arrays(dst, src)
+                _copying.between_arrays(self._core, dst, src)
                 return
             region = self._our_region(dst, dst_rows)
             _copying.upload(self._core, queue, region, type(dst) is TensorView, src)

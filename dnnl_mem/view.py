@@ -69,6 +69,8 @@ class TensorView(Exchangeable):
     def __bool__(self) -> bool:
         return True
 
+    __contains__ = None
+
     def __getitem__(self, key: Any) -> TensorView:
         """A view of part of the same memory, by NumPy's rules for integers and slices."""
         region = self._region.index(key)
@@ -79,7 +81,7 @@ class TensorView(Exchangeable):
 
     def map(self, *, access: str = "read_write", stream: Stream | None = None) -> Mapping:
         """Map the elements, as `MemoryStorage.map` does. The gaps of a strided view do not move."""
-        return self._map(self._region, access, stream)
+        return self._map(self._region, self._region.shape, access, stream)
 
     def map_rows(self, indices: Any, *, access: str = "read_write", stream: Stream | None = None) -> Mapping:
         """Map `view[indices]` as one packed array, moving only those rows; otherwise like `map`.
@@ -87,9 +89,8 @@ class TensorView(Exchangeable):
         Indices follow NumPy's rules. In a writing map none may be repeated.
         """
         region = self._region
-        return self._map(
-            region.select(check_rows(indices, region.shape, writes(access), "indices")), access, stream
-        )
+        rows = check_rows(indices, region.shape, writes(access), "indices")
+        return self._map(region.select(rows.ravel()), rows.shape + region.shape[1:], access, stream)
 
     def download(self, out: Any = None, *, stream: Stream | None = None) -> Array:
         """Copy the elements into `out`, or into a new array that the caller owns, and return it.
@@ -114,10 +115,10 @@ class TensorView(Exchangeable):
     def _locate(self) -> tuple[Core, Region]:
         return self._region.lease.origin.core, self._region
 
-    def _map(self, region: Region, access: str, stream: Stream | None) -> Mapping:
+    def _map(self, region: Region, shape: tuple[int, ...], access: str, stream: Stream | None) -> Mapping:
         engine, span = self._storage._engine, self._span
         if region.nbytes == 0 and span[2]:
             span = (region.lease, region.address, 0, region.read_only)
         return engine._map_manager._map(
-            span, region.dtype, region.shape, access, stream, None if region.dense else region
+            span, region.dtype, shape, access, stream, None if region.dense else region
         )

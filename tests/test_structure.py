@@ -13,7 +13,7 @@ from tests.support import ROOT, run_python
 LAYERS = [
     ("cli", "__main__", "testing", "interop.torch", "interop.cupy"),
     ("engine", "stream", "storage", "view", "map_manager", "memory_pool"),
-    ("interop", "ipc", "_exchange", "_copying"),
+    ("interop", "ipc", "_exchange", "_copying", "_patterns"),
     ("_core",),
     ("transfer",),
     ("pool",),

@@ -13,7 +13,7 @@ from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.pool.environment import Environment
 from dnnl_mem.pool.heap import Heap
 from dnnl_mem.pool.ledger import Ledger
-from dnnl_mem.pool.policy import Policy, Supply
+from dnnl_mem.pool.policy import TIGHT_LIMIT, Policy, Supply
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
@@ -110,15 +110,30 @@ class Allocator:
             # A finalizer is allocating in the middle of the heap's own work, or the pool has just closed.
             lease = self._new_heap(kind, queue, shareable, _UNPOOLED).allocate(nbytes, alignment or 1)
             assert lease is not None
-        if self.settings.zero_init:
-            queue.submit((lease,), self.context.driver.fill, lease.block.address, b"\0", nbytes)
-        return lease
+        return self._prepared(lease, queue)
+
+    def scavenge(self, kind: Kind, queue: Queue, nbytes: int, alignment: int) -> Lease | None:
+        """The last resort: a gap between another queue's blocks, which `queue` joins as a guest."""
+        for heap in self.heaps:
+            if (
+                heap.kind is kind
+                and not heap.shareable
+                and (lease := heap.spare(nbytes, alignment)) is not None
+            ):
+                queue.declare(lease)
+                return self._prepared(lease, queue)
+        return None
 
     def retire(self, queue: Queue | None = None) -> None:
         """Stop caching for one queue, or for all. Finalizers may call this."""
         for key in self._active.copy():
             if (queue is None or key[1] is queue) and (heap := self._active.pop(key, None)) is not None:
                 heap.retire()
+
+    def _prepared(self, lease: Lease, queue: Queue) -> Lease:
+        if self.settings.zero_init:
+            queue.submit((lease,), self.context.driver.fill, lease.block.address, b"\0", lease.block.nbytes)
+        return lease
 
     def _policy(self, kind: Kind) -> Policy:
         settings, defaults, driver = self.settings, self._defaults, self.context.driver
@@ -139,7 +154,8 @@ class Allocator:
         if kind is Kind.SHARED and not driver.traits.shared_maps_directly and policy == Policy():
             # Such a driver migrates whole segments, so work on one block would take its neighbours along.
             policy = _UNPOOLED
-        wanted = settings.virtual_memory is None and driver.traits.prefers_virtual_memory
+        roomy = settings.limit is None or settings.limit >= TIGHT_LIMIT
+        wanted = roomy and settings.virtual_memory is None and driver.traits.prefers_virtual_memory
         return policy._replace(max_idle=max_idle, paged=pageable and wanted and policy == Policy())
 
     def _new_heap(self, kind: Kind, queue: Queue, shareable: bool, policy: Policy) -> PoolHeap:

@@ -104,10 +104,10 @@ class Heap(Origin):
                 pass
         return self.allocate(nbytes, MIN_ALIGNMENT)
 
-    def allocate(self, nbytes: int, alignment: int) -> Lease | None:
+    def allocate(self, nbytes: int, alignment: int, grow: bool = True) -> Lease | None:
         """Lease a block. `None` means that this heap is retired, or busy further up this thread's stack."""
         with self._lock:
-            if self._busy or self.retired:
+            if self._busy or (self.retired and grow):
                 return None
             try:
                 self._busy = True
@@ -115,7 +115,10 @@ class Heap(Origin):
                 size = (nbytes + self._padding + GRANULE - 1) & -GRANULE
                 limit = self._policy.max_poolable
                 dedicated = limit is not None and nbytes > limit
-                place = None if dedicated else self._fit(size, alignment)
+                place = None if dedicated else self._fit(size, alignment, not grow)
+                if place is None and not grow:
+                    self._dirty = False
+                    return None
                 address, band = place or self._grow(size, alignment, dedicated)
                 block = Block(address, nbytes, size, band)
                 block.put = partial(self._on_drop, block)
@@ -134,6 +137,14 @@ class Heap(Origin):
                 return lease
             finally:
                 self._busy = False
+
+    def spare(self, nbytes: int, alignment: int) -> Lease | None:
+        """Lease a block only if one is free already, even in a retired heap. May block."""
+        lease = self.allocate(nbytes, alignment or 1, grow=False)
+        if lease is not None:
+            for guest in self._departed.copy():
+                guest.wait()
+        return lease
 
     def find(self, address: int) -> Lease | bool:
         """The live lease that holds `address`; failing that, whether the address is this heap's at all."""

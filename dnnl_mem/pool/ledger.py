@@ -31,7 +31,10 @@ class Ledger:
 
     def check(self, nbytes: int) -> None:
         if self.limit is not None and self._promised + nbytes > self.limit:
-            raise LimitError(f"the pool's limit is {self.limit} bytes")
+            raise LimitError(
+                f"the pool's limit is {self.limit} bytes; it holds {self._promised} over all kinds, and "
+                f"with rounding and alignment needs {nbytes} more"
+            )
 
     def acquire(self, kind: Kind, nbytes: int, allocate: Callable[[int], int]) -> int:
         """Return `allocate(nbytes)`, charging the bytes only if it succeeds."""

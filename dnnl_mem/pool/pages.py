@@ -24,6 +24,7 @@ from dnnl_mem.pool.arena import Arena, round_up
 from dnnl_mem.pool.policy import Supply
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.queue import Queue, after
+from dnnl_mem.runtime.roster import Roster
 
 PAGED = -2
 """The band of a block that lies in pages."""
@@ -36,6 +37,10 @@ _PATIENCE_SECONDS = 0.25
 _PAGES_WORTH_ASKING = 64
 _RESERVATION_WITHOUT_TOTAL = 64 << 30
 
+# Each of this many heaps reserves twice the device. Thousands that did would use up the address space.
+_LAVISH_HEAPS = 32
+
+_everyone: Roster[Pages] = Roster()
 _log = logging.getLogger("dnnl_mem.pool")
 
 
@@ -50,6 +55,7 @@ class Pages:
         self._holes_stale = False
         self._patience = _PATIENCE_SECONDS
         self.rebuild([])
+        _everyone.add(self)
         supply.context.finalize(self, _release_reservations, memory, self._reservations, self._leaving)
 
     def rebuild(self, used: list[tuple[int, int]]) -> None:
@@ -162,7 +168,10 @@ class Pages:
     def _reserve(self, at_least: int) -> None:
         at_least = round_up(at_least, self._page)
         total = self._supply.context.driver.info.total_memory
-        size = max(at_least, round_up(2 * total if total else _RESERVATION_WITHOUT_TOTAL, self._page))
+        size = 2 * total if total else _RESERVATION_WITHOUT_TOTAL
+        if len(_everyone) > _LAVISH_HEAPS:
+            size = min(size, 4 * (at_least + sum(self._reservations.values())))
+        size = max(at_least, round_up(size, self._page))
         while True:
             try:
                 start = self._memory.reserve(size)

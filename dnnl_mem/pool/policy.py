@@ -10,6 +10,8 @@ from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.runtime.context import Context
 
 MIB = 1 << 20
+TIGHT_LIMIT = 32 * MIB
+"""Under a smaller limit than this, whole pages and slabs are too coarse."""
 MIN_ALIGNMENT = 64
 GRANULE = 256
 """Blocks are multiples of it, which gives CUDA libraries the alignment that `cudaMalloc` would."""

@@ -64,18 +64,25 @@ class Pools:
         tag: str | None,
     ) -> Lease:
         """Lease a block; if memory is short, reclaim the caches and then the garbage first."""
-        for attempt in range(3):
+        lease = None
+        for attempt in itertools.count():
             try:
                 self._refuse_the_impossible(allocator, kind, nbytes)
                 lease = allocator.allocate(kind, queue, nbytes, alignment, shareable)
                 break
             except OutOfMemoryError as error:
-                if attempt == 2 or isinstance(error, _NeverFitsError):
-                    raise report.out_of_memory(allocator, self.heaps(), kind, nbytes, str(error)) from None
-                own_limit = isinstance(error, LimitError)
+                reason, own_limit = str(error), isinstance(error, LimitError)
+                hopeless = isinstance(error, _NeverFitsError)
+            if attempt and not shareable and (lease := allocator.scavenge(kind, queue, nbytes, alignment)):
+                break
+            if hopeless or attempt == 2:
+                raise report.out_of_memory(
+                    allocator, allocator.heaps if own_limit else self.heaps(), kind, nbytes, reason
+                )
             if attempt == 1:
                 gc.collect()
             self._reclaim(allocator if own_limit else None)
+        assert lease is not None
         if tag is not None:
             lease.block.key = 0
             lease.block.tag = tag

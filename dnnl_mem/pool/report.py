@@ -107,7 +107,7 @@ def snapshot(heaps: Iterable[PoolHeap], holders: Iterable[Holder]) -> list[Block
 
 
 def out_of_memory(
-    allocator: Allocator, heaps: list[PoolHeap], kind: Kind, nbytes: int, reason: str
+    allocator: Allocator, heaps: Iterable[PoolHeap], kind: Kind, nbytes: int, reason: str
 ) -> OutOfMemoryError:
     totals = stats(allocator.heaps, allocator.ledger, kind)
     sizes: Counter[str] = Counter()

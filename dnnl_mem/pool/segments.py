@@ -18,7 +18,7 @@ from functools import partial
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.pool.arena import Arena, round_up
-from dnnl_mem.pool.policy import MIB, Policy, Supply
+from dnnl_mem.pool.policy import MIB, TIGHT_LIMIT, Policy, Supply
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.queue import Queue, after
 
@@ -126,6 +126,10 @@ class Segments:
     def _generous_size(self, size: int, band: int) -> int:
         if self._policy.min_slab is not None:
             return max(size, self._policy.min_slab)
+        limit = self._supply.ledger.limit
+        if limit is not None and limit < TIGHT_LIMIT:
+            # Otherwise a few small blocks, of different kinds or streams, would use up the limit.
+            return max(size, limit // (TIGHT_LIMIT // _SLAB))
         headroom = 0
         if self._supply.kind is Kind.DEVICE and band < len(_BANDS) and self._policy.capacity is None:
             headroom = min(self.reserved // _GROWTH_SHARE, 2 * _BANDS[band])

@@ -101,12 +101,20 @@ class Backlog:
 
     def _notify(self, job: Job) -> None:
         try:
-            if not self.synchronize(_LAST_CHANCE_SECONDS if self.context.unattended else 0.0):
+            if not self._is_known_idle():
                 self.add_checkpoint(job)
                 return
         except DeviceLostError:
             pass
         job.passed()
+
+    def _is_known_idle(self) -> bool:
+        try:
+            return self.synchronize(_LAST_CHANCE_SECONDS if self.context.unattended else 0.0)
+        except DeviceLostError:
+            return True
+        except Error:
+            return False
 
     def add_checkpoint(self, job: Job | None = None) -> None:
         """Record a point that `poll` can see pass, even if the queue is never idle."""

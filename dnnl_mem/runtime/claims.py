@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from dnnl_mem.errors import MapError
 from dnnl_mem.runtime import fork
 
 _SCAN_LIMIT = 6
+_MOST_INTERVALS = 1024
 
 Offsets = NDArray[np.int64]
 
@@ -38,6 +39,10 @@ class Footprint:
         self.end = end
         self.detail = detail
 
+    def __str__(self) -> str:
+        part = "" if self.detail is None else "pieces of the "
+        return f"{part}{self.end - self.start} bytes at {self.start:#x}"
+
     def overlaps(self, other: Footprint) -> bool:
         if max(self.start, other.start) >= min(self.end, other.end):
             return False
@@ -49,6 +54,14 @@ class Footprint:
         begun = np.searchsorted(mine, theirs + their_length, "left")
         ended = np.searchsorted(mine, theirs - my_length, "right")
         return bool((begun > ended).any())
+
+    def intervals(self) -> list[tuple[int, int]]:
+        """Ranges that cover it: its pieces, unless they are too many to handle one by one."""
+        if self.detail is not None:
+            offsets, length = self.detail()
+            if len(offsets) <= _MOST_INTERVALS:
+                return [(self.start + offset, self.start + offset + length) for offset in offsets.tolist()]
+        return [(self.start, self.end)]
 
     def _pieces(self) -> tuple[Offsets, int]:
         return (np.zeros(1, np.int64), self.end - self.start) if self.detail is None else self.detail()
@@ -65,26 +78,35 @@ class _Index:
 
     __slots__ = ("count", "ends", "starts")
 
-    def __init__(self, claims: Iterable[Claim]) -> None:
-        groups = [[claim for claim in claims if claim.writing is writing] for writing in (False, True)]
-        self.starts = [sorted(claim.start for claim in group) for group in groups]
-        self.ends = [sorted(claim.end for claim in group) for group in groups]
-        self.count = sum(map(len, groups))
+    def __init__(self, claims: Collection[Claim]) -> None:
+        groups = [
+            [interval for claim in claims if claim.writing is writing for interval in claim.intervals()]
+            for writing in (False, True)
+        ]
+        self.starts = [sorted(start for start, _ in group) for group in groups]
+        self.ends = [sorted(end for _, end in group) for group in groups]
+        self.count = len(claims)
 
-    def touches(self, writers: bool, start: int, end: int) -> bool:
-        return bisect_left(self.starts[writers], end) > bisect_right(self.ends[writers], start)
+    def touches(self, footprint: Footprint, writing: bool) -> bool:
+        for start, end in footprint.intervals():
+            for writers in (True, False) if writing else (True,):
+                if bisect_left(self.starts[writers], end) > bisect_right(self.ends[writers], start):
+                    return True
+        return False
 
     def add(self, claim: Claim) -> None:
         count, self.count = self.count, -1
-        insort(self.starts[claim.writing], claim.start)
-        insort(self.ends[claim.writing], claim.end)
+        for start, end in claim.intervals():
+            insort(self.starts[claim.writing], start)
+            insort(self.ends[claim.writing], end)
         self.count = count + 1
 
     def remove(self, claim: Claim) -> None:
         count, self.count = self.count, -1
         starts, ends = self.starts[claim.writing], self.ends[claim.writing]
-        del starts[bisect_left(starts, claim.start)]
-        del ends[bisect_left(ends, claim.end)]
+        for start, end in claim.intervals():
+            del starts[bisect_left(starts, start)]
+            del ends[bisect_left(ends, end)]
         self.count = count - 1
 
 
@@ -127,20 +149,18 @@ class Claims:
 
     def check(self, footprint: Footprint, writing: bool, action: str) -> None:
         """Raise if an open map excludes this access."""
-        start, end = footprint.start, footprint.end
         with self._lock:
             if len(self.open) > _SCAN_LIMIT:
                 index = self._index
                 if index is None or index.count != len(self.open):
                     index = self._index = _Index(self.open.copy())
-                if not (index.touches(True, start, end) or (writing and index.touches(False, start, end))):
+                if not index.touches(footprint, writing):
                     return
             for claim in self.open.copy():
                 if (writing or claim.writing) and claim.overlaps(footprint):
                     raise MapError(
-                        f"cannot {action} {end - start} bytes at {start:#x}: they overlap an open "
-                        f"{'writing' if claim.writing else 'read'} map of {claim.end - claim.start} bytes "
-                        f"at {claim.start:#x}; unmap that first"
+                        f"cannot {action} {footprint}: they overlap an open "
+                        f"{'writing' if claim.writing else 'read'} map of {claim}; unmap that first"
                     )
 
     def _after_fork(self) -> None:

@@ -46,6 +46,9 @@ class Block:
         self.tag: str | None = None
         self.site: str | None = None
 
+    def contains(self, address: int, nbytes: int) -> bool:
+        return self.address <= address and address + nbytes <= self.address + self.nbytes
+
 
 class Origin:
     """Where a lease's memory comes from: a pool's heap, or someone who lent it."""

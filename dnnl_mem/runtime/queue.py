@@ -132,6 +132,7 @@ class Queue:
             lease.block.guests[self] = ticket  # type: ignore[index]
         for lease in leases:
             if isinstance(lease.origin, Loan):
+                self.peers.has_borrowed |= lease.origin.host_accessible
                 block = lease.block
                 self.keep(lease.origin.owner, block.address, block.address + block.nbytes)
 
@@ -190,10 +191,12 @@ def after(queues: Iterable[Queue], action: Callable[[], object]) -> None:
 class Queues:
     """The live queues of one engine."""
 
-    __slots__ = ("__weakref__", "_lock", "_roster", "context")
+    __slots__ = ("__weakref__", "_lock", "_roster", "context", "has_borrowed")
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        # Whether work was ever queued on borrowed memory that the host can touch.
+        self.has_borrowed = False
         self._roster: Roster[Queue] = Roster()
         self._lock = threading.RLock()
         fork.watch(self)
@@ -234,7 +237,7 @@ class Queues:
             return [home]
         users = [home, *busy_guests(lease.block)]
         if borrowed:
-            users += self._borrowers(lease.block)
+            users += self.borrowers(lease.block.address, lease.block.nbytes)
         return [queue for queue in dict.fromkeys(users) if queue is not None]
 
     def guard(self, lease: Lease, give_back: Callable[[], object] | None = None) -> None:
@@ -244,11 +247,14 @@ class Queues:
         self.context.finalize(lease, self._end_loan, lease.block, lease.origin.owner, give_back)
 
     def _end_loan(self, block: Block, owner: object, give_back: Callable[[], object] | None) -> None:
-        after(busy_guests(block) + self._borrowers(block), partial(_call_holding, give_back, owner))
+        after(
+            busy_guests(block) + self.borrowers(block.address, block.nbytes),
+            partial(_call_holding, give_back, owner),
+        )
 
-    def _borrowers(self, block: Block) -> list[Queue]:
+    def borrowers(self, address: int, nbytes: int) -> list[Queue]:
         """Queues with work on these addresses through any loan: one buffer may be wrapped many times."""
-        low, high = block.address, block.address + block.nbytes
+        low, high = address, address + nbytes
         return [
             queue
             for queue in self._roster

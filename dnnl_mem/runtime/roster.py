@@ -31,5 +31,5 @@ class Roster(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return filter(_is_alive, map(operator.call, self._members.copy()))
 
-    def __bool__(self) -> bool:
-        return bool(self._members)
+    def __len__(self) -> int:
+        return len(self._members)

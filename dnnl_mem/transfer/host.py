@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from dnnl_mem.errors import InvalidArgumentError
 Array = NDArray[Any]
 
 _SLAB_BYTES = 64 << 20
+# A buffer of numbers wider than a byte says what it holds. Any other is just bytes.
+_NUMBER_FORMAT = re.compile(r"[@=<>!]?(?:[hHiIlLqQefd]|Z[fd])")
 _HEADER_BYTES = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
@@ -66,6 +69,8 @@ def address_of(array: Array) -> int:
 def as_array(data: object, name: str) -> tuple[Array, bool]:
     """Host data as an array over the same memory, and whether its dtype and shape are meant as a type."""
     if isinstance(data, np.ndarray | np.generic):
+        if type(data) is not np.ndarray and hasattr(data, "compressed") and np.ma.is_masked(data):
+            raise InvalidArgumentError(f"{name} has masked elements, which memory cannot hold; use filled()")
         array, typed = np.asarray(data), True
         if isinstance(data, np.generic):
             array.setflags(write=False)
@@ -74,8 +79,9 @@ def as_array(data: object, name: str) -> tuple[Array, bool]:
             view = memoryview(data)  # type: ignore[arg-type]
         except TypeError:
             raise TypeError(f"{name} must be a NumPy array or a buffer, not {type(data).__name__}") from None
-        plain = view.c_contiguous and "O" not in view.format
-        array, typed = (np.frombuffer(view, np.uint8) if plain else np.asarray(view)), False
+        typed = _NUMBER_FORMAT.fullmatch(view.format) is not None
+        plain = view.c_contiguous and not typed and "O" not in view.format
+        array = np.frombuffer(view, np.uint8) if plain else np.asarray(view)
     _dtypes.checked(array.dtype)
     return array, typed
 
@@ -89,6 +95,19 @@ def contiguous(buffer: object, action: str) -> Array:
             f"{action} its base, or upload() it"
         )
     return array
+
+
+def is_write_protected(array: Array) -> bool:
+    """Whether the memory itself may be read-only, and not merely this view of it."""
+    source: Any = array
+    while isinstance(source, np.ndarray | memoryview):
+        if isinstance(source, np.ndarray) and (source.flags.writeable or source.flags.owndata):
+            return False
+        source = source.base if isinstance(source, np.ndarray) else source.obj
+    try:
+        return memoryview(source).readonly
+    except TypeError:
+        return True
 
 
 def slabs(array: Array) -> Iterator[Array]:

@@ -43,7 +43,9 @@ class _Domain:
         self._busy = False
 
     def covers(self, address: int) -> bool:
-        return any(held.start <= address < held.end for held in self._ranges.copy().values())
+        with self._lock:
+            at = bisect_right(self._starts, address)
+            return at > 0 and address < self._ranges[self._starts[at - 1]].end
 
     def pin(
         self, context: Context, start: int, end: int, read_only: bool, buffer: object

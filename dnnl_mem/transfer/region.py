@@ -189,14 +189,7 @@ class Region:
 
     def index(self, key: Any) -> Region:
         """NumPy's basic indexing."""
-        parts = key if isinstance(key, tuple) else (key,)
-        for part in parts:
-            integral = isinstance(part, int | np.integer) and not isinstance(part, bool)
-            if not (integral or isinstance(part, slice) or part is None or part is Ellipsis):
-                raise TypeError(
-                    f"a view takes integers and slices, not {type(part).__name__}; "
-                    "use map_rows or copy_rows for a list of rows"
-                )
+        parts = tuple(map(_basic_index, key if isinstance(key, tuple) else (key,)))
         # NumPy works out the geometry on an array that is never read.
         stand_in = host.array_at(1 << 62, BYTE, self.shape, self.strides, read_only=True)
         try:
@@ -233,7 +226,7 @@ class Arrangement(NamedTuple):
 
 
 def check_rows(indices: Any, shape: Shape, writing: bool, name: str) -> Offsets:
-    """Row indices as NumPy means them, made non-negative, in an array of our own."""
+    """Row indices as NumPy means them, made non-negative, in an array of our own of any shape."""
     if not shape:
         raise InvalidArgumentError(f"{name} needs at least one dimension to index")
     count = shape[0]
@@ -242,20 +235,18 @@ def check_rows(indices: Any, shape: Shape, writing: bool, name: str) -> Offsets:
     try:
         given = np.asarray(indices)
     except ValueError:
-        raise InvalidArgumentError(f"{name} must be one-dimensional, but is ragged") from None
+        raise InvalidArgumentError(f"{name} must form an array, but is ragged") from None
     if given.dtype.kind == "O" and all(type(index) is int for index in given.flat):
         raise _out_of_range(max(given.flat, key=abs), name, count)
     if given.dtype.kind not in "iub" and given.size:
         raise TypeError(f"{name} must be integers or a boolean mask, not {given.dtype}")
-    if given.ndim != 1:
-        raise InvalidArgumentError(f"{name} must be one-dimensional, not of shape {given.shape}")
     if given.dtype.kind == "b":
-        if len(given) != count:
-            raise RowIndexError(f"{name} is a mask of {len(given)} for {count} rows")
+        if given.shape != (count,):
+            raise RowIndexError(f"{name} is a mask of shape {given.shape} for {count} rows")
         return np.flatnonzero(given)
-    if not len(given):
-        return np.zeros(0, np.int64)
-    rows = given.astype(np.int64)
+    if not given.size:
+        return np.zeros(given.shape, np.int64)
+    rows = given.astype(np.int64, "C").ravel()
     # Read as unsigned, a negative index is huge, so one pass clears the common case.
     if np.maximum.reduce(rows.view(np.uint64)) >= count:
         lowest, highest = int(given.min()), int(given.max())
@@ -268,8 +259,20 @@ def check_rows(indices: Any, shape: Shape, writing: bool, name: str) -> Offsets:
             raise InvalidArgumentError(
                 f"row {repeated[0]} is repeated in {name}; a write takes each row once"
             )
-    return rows
+    return rows.reshape(given.shape)
 
 
 def _out_of_range(index: int, name: str, count: int) -> RowIndexError:
     return RowIndexError(f"index {_checks.shown(index)} in {name} is out of range for {count} rows")
+
+
+def _basic_index(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, slice):
+        return part
+    try:
+        return _checks.integer(part, "an index")
+    except TypeError:
+        raise TypeError(
+            f"a view takes integers and slices, not {type(part).__name__}; "
+            "use map_rows or copy_rows for a list of rows"
+        ) from None

@@ -105,7 +105,7 @@ BAD_VALUES = {
     "view.map_rows([1, 1], access='read_write')": "1",
     "view.map_rows([5, -1], access='discard')": "5",
     "view.map_rows([True, False], access='read')": "6",
-    "view.map_rows([[0, 1]], access='read')": None,
+    "view.map_rows([[0, 1], [2]], access='read')": None,
     "view.map_rows([0], access='write')": "discard",
     "view[0, 0].map_rows([0], access='read')": None,
     "stream.copy_rows(view, other_view, dst_rows=[0, 6], src_rows=[0, 1])": "6",

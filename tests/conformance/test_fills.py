@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import dnnl_mem as dm
 from tests.conformance.helpers import MIB, assert_holds, assert_same, every_kind, noise, store
 
 
@@ -85,3 +86,18 @@ def test_a_strided_fill_leaves_the_gaps(engine, kind, index):
     engine.service_stream.fill(view[index], -1.5)
     expected[index] = -1.5
     assert_same(view.download(), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "error"),
+    [
+        ("float8_e4m3fn", 1000, dm.Error),
+        ("bfloat16", 1e39, dm.InvalidArgumentError),
+        ("U2", "abc", dm.InvalidArgumentError),
+        ("S2", None, TypeError),
+        ("S2", (b"a", b"b"), TypeError),
+    ],
+)
+def test_a_value_that_the_type_would_mangle_is_refused(engine, dtype, value, error):
+    with pytest.raises(error):
+        engine.service_stream.fill(engine.allocate(16).view(dtype), value)

@@ -197,3 +197,31 @@ def test_a_mapped_array_is_a_host_array_to_other_storages(engine):
         engine.service_stream.copy(target, mapped)
         mapped[:] = 0
     assert_holds(target, noise(5000))
+
+
+def test_a_buffer_of_numbers_is_typed_like_an_array(engine):
+    view, stream = engine.allocate(8).view(np.float32), engine.service_stream
+    stream.copy(view, memoryview(np.array([1, 2], ">f4")))
+    assert view.download().tolist() == [1, 2]
+    with pytest.raises(dm.InvalidArgumentError, match="never casts"):
+        stream.copy(view, memoryview(np.array([1, 2], np.int32)))
+
+
+def test_masked_elements_are_refused(engine):
+    with pytest.raises(dm.InvalidArgumentError, match="masked"):
+        engine.upload(np.ma.array([1, 2], mask=[False, True]))
+    assert engine.upload(np.ma.array([1, 2])).download().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("borrowed", [True, False], ids=["wrapped", "our host memory"])
+def test_a_plain_array_is_ordered_after_queued_work_on_its_memory(engine, borrowed):
+    stream = engine.service_stream
+    storage = engine.wrap(array := np.zeros(64, np.uint8)) if borrowed else engine.allocate(64, "host")
+    array = array if borrowed else np.asarray(storage)
+    stream.fill(storage, 9)
+    nines = engine.upload(array)
+    stream.fill(storage, 5)
+    stream.copy(array, np.ones(64, np.uint8))
+    stream.wait()
+    assert (nines.download() == 9).all()
+    assert (array == 1).all()

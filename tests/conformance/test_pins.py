@@ -140,3 +140,13 @@ def test_pinning_what_is_already_pinned(engine):
 def test_a_buffer_with_gaps_is_refused(engine):
     with pytest.raises(dm.InvalidArgumentError, match="contiguous"):
         engine.pin(pages(1)[::2])
+
+
+def test_a_read_only_view_of_writable_memory_does_not_stop_a_writable_pin(engine):
+    if "host_registration" not in engine.info.abilities:
+        pytest.skip(f"{engine.info.name} registers no memory")
+    array = np.zeros(8192, np.uint8)
+    with engine.pin(memoryview(array).toreadonly()) as reader, engine.pin(array) as writer:
+        engine.service_stream.fill(writer, 3)
+        assert reader.read_only
+        assert (reader.view(np.uint8).download() == 3).all()

@@ -175,3 +175,27 @@ def test_an_index_out_of_range_is_an_index_error_too(engine, indices):
     with pytest.raises(IndexError, match=str(indices[-1])) as caught:
         engine.upload(table()).map_rows(indices, access="read")
     assert isinstance(caught.value, dm.InvalidArgumentError)
+
+
+@pytest.mark.parametrize(
+    "indices", [2, [[3, 0], [-2, 1]], np.zeros((2, 0), int)], ids=["0-d", "2-d", "empty"]
+)
+def test_row_indices_may_have_any_shape(engine, indices):
+    table = np.arange(48, dtype=np.float32).reshape(6, 8)
+    view = engine.upload(table)
+    with view.map_rows(indices) as rows:
+        assert rows.shape == table[indices].shape
+        assert (rows == table[indices]).all()
+        rows *= -1
+    table[indices] *= -1
+    assert (view.download() == table).all()
+
+
+def test_many_interleaved_row_maps_conflict_only_where_they_meet(engine):
+    view = engine.allocate(40 * 64).view(np.uint8, (40, 64))
+    mappings = [view.map_rows([first, first + 20]) for first in range(19)]
+    with pytest.raises(dm.MapError):
+        view.map_rows([19, 27], access="read")
+    mappings.pop(7).unmap()
+    for mapping in [view.map_rows([19, 27], access="read"), *mappings]:
+        mapping.unmap()
