@@ -33,8 +33,7 @@ class Side(NamedTuple):
 def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: Any) -> None:
     core.check_access(dst, True, "copy into")
     if _is_clean_match(data, dst, typed):
-        core.wait_for_array(data)
-        core.mover.upload_packed(queue, dst, data)
+        core.mover.upload_packed(queue, dst, data, core.wait_for_array(data))
         return
     array, array_typed = host.as_array(data, "src")
     require_match(dst, array, typed and array_typed)

@@ -27,6 +27,8 @@ from dnnl_mem.transfer.mover import Mover
 from dnnl_mem.transfer.region import Region
 from dnnl_mem.transfer.staging import Staging
 
+_UNKNOWN = Kind.UNKNOWN
+
 
 class Core:
     def __init__(self, driver: Driver, staging_limit: int, owner: object = None) -> None:
@@ -77,7 +79,7 @@ class Core:
     def check_access(self, region: Region, writing: bool, action: str) -> None:
         """Raise unless we may read, or write, the region now."""
         lease = region.lease
-        if self.context.forked or lease.block.watch() is not lease or lease.origin.kind is Kind.UNKNOWN:
+        if self.context.forked or lease.block.watch() is not lease or lease.origin.kind is _UNKNOWN:
             self.check_usable(lease, region.nbytes, action)
         if writing and (region.read_only or not region.dense):
             check_writable(region, action)
@@ -94,8 +96,8 @@ class Core:
                 "with host_accessible=True"
             )
 
-    def wait_for_array(self, array: Array) -> None:
-        """Wait for our queued work on a plain array, which may be pinned, wrapped or over our host memory."""
+    def wait_for_array(self, array: Array) -> int:
+        """Wait for our work on a plain array, which may be pinned, wrapped or ours; return its address."""
         address = host.address_of(array)
         if self.queues.has_borrowed and array.size:
             low, high = np.lib.array_utils.byte_bounds(array)
@@ -106,6 +108,7 @@ class Core:
         ):
             for queue in self.queues.users(lease):
                 queue.wait()
+        return address
 
     def allocate(
         self,

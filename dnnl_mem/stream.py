@@ -103,7 +103,16 @@ class Stream:
         overlap. A host array is filled, or free to reuse, on return; small uploads are snapshots that do
         not block. A copy to or from another engine blocks.
         """
-        self._copy(dst, src, None, None)
+        queue = self._open_queue()
+        if (
+            type(src) is np.ndarray
+            and type(dst) is TensorView
+            and dst._region.lease.origin.core is self._core
+        ):
+            # The commonest copy, and the one where a microsecond shows.
+            _copying.upload(self._core, queue, dst._region, True, src)
+        else:
+            self._copy(queue, dst, src, None, None)
 
     def copy_rows(self, dst: Any, src: Any, *, dst_rows: Any = None, src_rows: Any = None) -> None:
         """Do `dst[dst_rows] = src[src_rows]` between views or NumPy arrays, moving only those rows.
@@ -111,6 +120,7 @@ class Stream:
         `None` means all rows. Indices follow NumPy's rules, and none may be repeated in `dst_rows`.
         It blocks when `copy` would.
         """
+        queue = self._open_queue()
         if isinstance(dst, MemoryStorage) or isinstance(src, MemoryStorage):
             raise TypeError("a storage has no rows; give copy_rows a storage.view(dtype, shape)")
         dst = dst if isinstance(dst, TensorView) else _copying.writable_array(dst)[0]
@@ -120,14 +130,13 @@ class Stream:
         if any(rows is not None and rows.ndim != 1 for rows in (to, source)):
             raise InvalidArgumentError("dst_rows and src_rows must be one-dimensional; ravel() them")
         if source is not None and not isinstance(src, TensorView):
-            self._open_queue()
             self._core.wait_for_array(src)
             src, source = src[source], None
         if to is None or isinstance(dst, TensorView):
-            self._copy(dst, src, to, source)
+            self._copy(queue, dst, src, to, source)
         else:
             rows = np.empty((len(to), *dst.shape[1:]), dst.dtype)
-            self._copy(rows, src, None, source)
+            self._copy(queue, rows, src, None, source)
             self._core.wait_for_array(dst)
             dst[to] = rows
 
@@ -238,8 +247,7 @@ class Stream:
             queue.context.check_process()
         return queue
 
-    def _copy(self, dst: Any, src: Any, dst_rows: Any, src_rows: Any) -> None:
-        queue = self._open_queue()
+    def _copy(self, queue: Queue, dst: Any, src: Any, dst_rows: Any, src_rows: Any) -> None:
         if not isinstance(src, Exchangeable):
             if not isinstance(dst, Exchangeable):
                 _copying.between_arrays(self._core, dst, src)

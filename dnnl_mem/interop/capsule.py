@@ -24,6 +24,7 @@ from dnnl_mem._dtypes import DType
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.interop.handover import Export
 from dnnl_mem.transfer import host
+from dnnl_mem.transfer.host import MEMORY
 from dnnl_mem.transfer.region import Shape, packed_strides
 
 Device = tuple[int, int]
@@ -36,7 +37,6 @@ VERSION = (1, 1)
 _READ_ONLY, _COPIED = 1, 2
 
 # The structures of dlpack.h. Each is read in one call, which is quicker than a ctypes field at a time.
-_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
 _TENSOR = Struct("PiiiBBHPPQ")
 """data, device type, device id, ndim, type code, bits, lanes, shape, strides, byte offset"""
 _HEADER = Struct("IIPPQ")
@@ -118,19 +118,19 @@ def pack(
         capsule = np.asarray(export).__dlpack__(max_version=VERSION)
         header = _pointer_of(capsule, b"dltensor_versioned")
         if copied:
-            *fields, flags = _HEADER.unpack_from(_MEMORY, header)
-            _HEADER.pack_into(_MEMORY, header, *fields, flags | _COPIED)
+            *fields, flags = _HEADER.unpack_from(MEMORY, header)
+            _HEADER.pack_into(MEMORY, header, *fields, flags | _COPIED)
         tensor = header + _HEADER.size
     else:
         capsule = np.asarray(export).__dlpack__()
         tensor = _pointer_of(capsule, b"dltensor")
-    _, _, _, ndim, label, bits, lanes, extents, steps, _ = _TENSOR.unpack_from(_MEMORY, tensor)
+    _, _, _, ndim, label, bits, lanes, extents, steps, _ = _TENSOR.unpack_from(MEMORY, tensor)
     if ndim and not steps:
         # Older NumPy leaves them out, and that crashes dpnp.
         explicit = (c_int64 * ndim)(*packed_strides(shape, 1))
         export.owner, steps = (export.owner, explicit), ctypes.addressof(explicit)
     data = 0 if 0 in shape else address
-    _TENSOR.pack_into(_MEMORY, tensor, data, *device, ndim, code or label, bits, lanes, extents, steps, 0)
+    _TENSOR.pack_into(MEMORY, tensor, data, *device, ndim, code or label, bits, lanes, extents, steps, 0)
     return capsule
 
 
@@ -157,15 +157,15 @@ class Received:
                 ) from None
             pointer, used = _pointer_of(capsule, b"dltensor"), b"used_dltensor"
             tensor, flags = pointer, 0
-            _, deleter = _LEGACY_TRAILER.unpack_from(_MEMORY, pointer + _TENSOR.size)
+            _, deleter = _LEGACY_TRAILER.unpack_from(MEMORY, pointer + _TENSOR.size)
         else:
             tensor = pointer + _HEADER.size
-            major, minor, _, deleter, flags = _HEADER.unpack_from(_MEMORY, pointer)
+            major, minor, _, deleter, flags = _HEADER.unpack_from(MEMORY, pointer)
             if major != VERSION[0]:
                 raise ExchangeError(f"the producer gave DLPack {major}.{minor} when asked for {VERSION[0]}.x")
         self.read_only = bool(flags & _READ_ONLY)
         data, family, index, ndim, code, bits, lanes, shape, strides, byte_offset = _TENSOR.unpack_from(
-            _MEMORY, tensor
+            MEMORY, tensor
         )
         dtype = _dtype_for(code, bits)
         if dtype is None or lanes != 1:
@@ -178,13 +178,13 @@ class Received:
         self.address = data + byte_offset
         self.device: Device = (family, index)
         self.dtype = dtype
-        self.shape: Shape = _AXES[ndim].unpack_from(_MEMORY, shape)
+        self.shape: Shape = _AXES[ndim].unpack_from(MEMORY, shape)
         if ndim and min(self.shape) < 0:
             raise ExchangeError(f"the tensor's shape {self.shape} has a negative extent")
         self.strides: Shape | None = None
         if strides:
             # Packed tensors are the rule, and `None` spares their regions all further arithmetic.
-            steps = _AXES[ndim].unpack_from(_MEMORY, strides)
+            steps = _AXES[ndim].unpack_from(MEMORY, strides)
             if steps != packed_strides(self.shape, 1):
                 self.strides = tuple(map((bits // 8).__mul__, steps))
         release = _deleter_at(deleter) if deleter else None

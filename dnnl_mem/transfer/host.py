@@ -20,7 +20,11 @@ _SLAB_BYTES = 64 << 20
 # A buffer of numbers wider than a byte says what it holds. Any other is just bytes.
 _NUMBER_FORMAT = re.compile(r"[@=<>!]?(?:[hHiIlLqQefd]|Z[fd])")
 _HEADER_BYTES = object.__basicsize__
-_word_at = ctypes.c_size_t.from_address
+_QUICK_BYTES = 64 << 10
+
+MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
+"""The whole address space, indexed by address."""
+_WORDS = MEMORY.cast("Q")
 
 
 class Carrier:
@@ -63,7 +67,15 @@ def array_at(
 
 def address_of(array: Array) -> int:
     # The data pointer follows the object header, as NumPy's C ABI fixes; `array.ctypes` takes 1.5 µs.
-    return _word_at(id(array) + _HEADER_BYTES).value
+    return _WORDS[(id(array) + _HEADER_BYTES) >> 3]
+
+
+def move(dst: int, src: int, nbytes: int) -> None:
+    # A slice assignment costs a third of a ctypes call, but holds the GIL.
+    if nbytes <= _QUICK_BYTES:
+        MEMORY[dst : dst + nbytes] = MEMORY[src : src + nbytes]
+    else:
+        ctypes.memmove(dst, src, nbytes)
 
 
 def as_array(data: object, name: str) -> tuple[Array, bool]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,11 +10,10 @@ from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.checkpoint import Shard, TensorEntry, open_checkpoint
+from dnnl_mem.transfer.host import MEMORY
 from dnnl_mem.transfer.mover import Mover
 from dnnl_mem.transfer.pipeline import Stretch
 from dnnl_mem.transfer.region import Region
-
-_Window = ctypes.c_char * (1 << 40)
 
 
 def load(
@@ -54,7 +52,7 @@ def load(
 
 
 def _read(shard: Shard, entry: TensorEntry, address: int, offset: int, nbytes: int) -> None:
-    buffer = memoryview(_Window.from_address(address))[:nbytes]
+    buffer = MEMORY[address : address + nbytes]
     position = entry.offset + offset
     while buffer:
         count = os.preadv(shard.descriptor, [buffer], position)

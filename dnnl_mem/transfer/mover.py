@@ -11,7 +11,6 @@ Invariants:
 
 from __future__ import annotations
 
-import ctypes
 from functools import reduce
 from operator import or_
 
@@ -169,14 +168,18 @@ class Mover:
         else:
             queue.submit(leases, pieces.copy_by_kernel, queue, self.staging, dst, src, direction, strides)
 
-    def upload_packed(self, queue: Queue, dst: Region, array: Array) -> None:
-        """Upload a contiguous array's bytes into a region that is not empty."""
-        nbytes, address = dst.nbytes, host.address_of(array)
+    def upload_packed(self, queue: Queue, dst: Region, array: Array, address: int = 0) -> None:
+        """Upload a contiguous array's bytes, at `address` if known, into a region that is not empty."""
+        nbytes, address = dst.nbytes, address or host.address_of(array)
         snapshot = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not dst.dense else None
         if snapshot is not None:
-            ctypes.memmove(snapshot.block.address, address, nbytes)
+            staged = snapshot.block.address
+            host.move(staged, address, nbytes)
             try:
-                self.queue_staged(queue, dst, snapshot.block.address, _UP)
+                if dst.dense:
+                    queue.submit((dst.lease,), self._driver.copy, dst.address, staged, nbytes, _UP)
+                else:
+                    self.queue_staged(queue, dst, staged, _UP)
                 queue.keep(snapshot, 0, 0, nbytes)
             except BaseException:
                 queue.keep(snapshot)
@@ -201,7 +204,7 @@ class Mover:
             except BaseException:
                 queue.keep(staged)
                 raise
-            ctypes.memmove(address, staged.block.address, nbytes)
+            host.move(address, staged.block.address, nbytes)
         elif src.dense and nbytes > PIPELINE_ABOVE:
             queue.wait()
             stretch = (src.address, nbytes, pipeline.into_memory(host.address_of(array)))

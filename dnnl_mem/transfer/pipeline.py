@@ -40,7 +40,7 @@ _Chunk = tuple[int, int, int, HostCopy]
 # Each chunk costs some 50 µs of hand-overs between threads, which bounds how small chunks and how many
 # workers are worth having. Writing to ordinary memory is slower than reading it, so it gets more.
 _BUFFER_BYTES = 4 * MIB
-_MOST_READERS, _MOST_WRITERS = 12, 15
+_MOST_READERS, _MOST_WRITERS = 13, 15
 _SHORT_RUN_BYTES, _SHORT_RUN_CHUNK, _SHORT_RUN_WORKERS = 128 * MIB, 2 * MIB, 8
 _SLOTS_PER_WORKER = 2
 _SMALLEST_BUFFER = 64 << 10
@@ -248,7 +248,7 @@ class Pipeline:
         step, workers = size, _MOST_READERS if direction is Direction.HOST_TO_DEVICE else _MOST_WRITERS
         if total < _SHORT_RUN_BYTES:
             step, workers = min(size, _SHORT_RUN_CHUNK), _SHORT_RUN_WORKERS
-        workers = min(workers, min(budget // size, total // step) // _SLOTS_PER_WORKER)
+        workers = min(workers, budget // size // _SLOTS_PER_WORKER, total // step)
         chunks = (
             (address + offset, offset, min(step, nbytes - offset), host_copy)
             for address, nbytes, host_copy in stretches
