@@ -148,6 +148,7 @@ class Engine:
         plain = (
             stream is None and pool is None and tag is None and shareable is False and alignment is _NATURAL
         )
+        # Every call shows on this path, so it is written out. The bound is Python's largest quick integer.
         if plain and type(nbytes) is int and 0 < nbytes < 0x3FFFFFFF:
             try:
                 lease = self._shortcuts[kind].take(nbytes)
@@ -158,12 +159,8 @@ class Engine:
                 storage._engine = self
                 storage._span = (lease, lease.block.address, nbytes, False)
                 return storage
-        nbytes, asked, alignment = (
-            _checks.size(nbytes, "nbytes"),
-            _checks.kind(kind),
-            _checks.alignment(alignment),
-        )
-        shareable = _checks.flag(shareable, "shareable")
+        nbytes, alignment = _checks.size(nbytes, "nbytes"), _checks.alignment(alignment)
+        asked, shareable = _checks.kind(kind), _checks.flag(shareable, "shareable")
         if tag is not None:
             _checks.instance(tag, str, "tag")
         core = self._open_core()
@@ -186,17 +183,14 @@ class Engine:
         core = self._open_core()
         vouched = _checks.flag(host_accessible, "host_accessible")
         if nbytes is not None:
-            return bind(
-                self,
-                core.wrap(_checks.handle(address, "address"), _checks.size(nbytes, "nbytes"), owner, vouched),
-            )
+            address, nbytes = _checks.handle(address, "address"), _checks.size(nbytes, "nbytes")
+            return bind(self, core.wrap(address, nbytes, owner, vouched))
         if isinstance(address, int | np.integer):
             raise TypeError("wrapping an address needs its size: wrap(address, nbytes)")
         array = host.contiguous(address, "wrap")
         start = host.address_of(array) if array.nbytes else 0
-        return bind(
-            self, core.wrap(start, array.nbytes, (address, array, owner), True, not array.flags.writeable)
-        )
+        owners, read_only = (address, array, owner), not array.flags.writeable
+        return bind(self, core.wrap(start, array.nbytes, owners, vouched=True, read_only=read_only))
 
     def pin(self, buffer: Any) -> MemoryStorage:
         """A host storage over a contiguous buffer, registered in place so that it moves at full speed.
@@ -220,9 +214,7 @@ class Engine:
 
         The copy is ordered on `stream`. The array is free to reuse on return; a large one blocks.
         """
-        source = (
-            host.as_array(array, "array")[0] if isinstance(array, bytes | np.ndarray) else np.asarray(array)
-        )
+        source, _ = host.as_array(array if isinstance(array, bytes) else np.asanyarray(array), "array")
         dtype = _dtypes.native(_dtypes.checked(source.dtype))
         view = self.allocate(source.nbytes, kind, stream=stream, pool=pool, tag=tag).view(dtype, source.shape)
         core, region = view._locate()
@@ -236,9 +228,8 @@ class Engine:
         The producer's queued work is ordered before `stream`, by default the service stream.
         """
         core = self._open_core()
-        region: Region = load_dlpack().import_region(
-            core, x, core.service if stream is None else core.queue_of(stream)
-        )
+        queue = core.service if stream is None else core.queue_of(stream)
+        region: Region = load_dlpack().import_region(core, x, queue)
         start, end = region.extent()
         return TensorView(bind(self, (region.lease, start, end - start, region.read_only)), region)
 
@@ -374,7 +365,7 @@ class Engine:
         self._info = driver.info
         self._total = core.pools.total
         self._map_manager = MapManager(core)
-        self._service = type(None)
+        self._service = lambda: None
         self._shortcuts = {}
         self._shut_down = core.context.finalize(self, _shut_down, core.pools, core.mover)
         fork.watch(self)

@@ -192,7 +192,7 @@ class MapManager:
         core: Core = origin.core
         queue = core.queue_for(lease, stream)
         state = _Map()
-        state.writing = writing = True if access == "read_write" else writes(access)
+        state.writing = writing = access == "read_write" or writes(access)
         if core.context.forked or lease.block.watch() is not lease or origin.kind is _UNKNOWN:
             core.check_usable(lease, nbytes, "map")
         if writing and (read_only or region is not None):

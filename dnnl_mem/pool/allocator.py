@@ -63,7 +63,7 @@ class Allocator:
         self.closed = False
         self.heaps: Roster[Any] = Roster()
         # The user's `Pool`, while there is one.
-        self.handle: Callable[[], Any] = type(None)
+        self.handle: Callable[[], Any] = lambda: None
         self._defaults = defaults
         self._core = core
         # These and their heaps form cycles, which `retire` breaks.

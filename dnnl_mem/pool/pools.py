@@ -63,7 +63,7 @@ class Pools:
         shareable: bool,
         tag: str | None,
     ) -> Lease:
-        """Lease a block; if memory is short, reclaim the caches and then the garbage first."""
+        """Lease a block; if memory is short, reclaim the caches, other queues' gaps and the garbage first."""
         lease = None
         for attempt in itertools.count():
             try:
@@ -116,7 +116,7 @@ class Pools:
     def shut_down(self) -> None:
         for queue in self.queues.live():
             if queue.backlog.kept:
-                queue.notify(backlog.Job(type(None)))
+                queue.notify(backlog.Job(lambda: None))
         self.retire()
         if self._tracer is not None:
             self._tracer.summarize(self.total)
