@@ -55,7 +55,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs_here, items)
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports():
     # Every leak check collects garbage, and would walk all the imported frameworks each time.
     gc.collect()
     gc.freeze()
