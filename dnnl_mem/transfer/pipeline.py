@@ -248,7 +248,7 @@ class Pipeline:
         step, workers = size, _MOST_READERS if direction is Direction.HOST_TO_DEVICE else _MOST_WRITERS
         if total < _SHORT_RUN_BYTES:
             step, workers = min(size, _SHORT_RUN_CHUNK), _SHORT_RUN_WORKERS
-        workers = min(workers, budget // size // _SLOTS_PER_WORKER, total // step)
+        workers = min(workers, min(budget // size, total // step) // _SLOTS_PER_WORKER)
         chunks = (
             (address + offset, offset, min(step, nbytes - offset), host_copy)
             for address, nbytes, host_copy in stretches
