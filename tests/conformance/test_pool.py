@@ -13,7 +13,8 @@ from tests.conformance.helpers import KIB, MIB, assert_holds, every_kind, noise,
 
 @every_kind
 def test_a_pool_of_ones_own_caches_zeroes_and_keeps_to_its_limit(engine, kind):
-    with dm.Pool(engine, limit=6 * MIB, zero_init=True) as pool:
+    # Where shared memory migrates by the segment, it is pooled only on request.
+    with dm.Pool(engine, limit=6 * MIB, zero_init=True, max_poolable=MIB) as pool:
         first = store(engine, noise(KIB), kind, pool=pool)
         address = first.data_handle
         info = engine.pointer_info(address + 5)
