@@ -73,7 +73,7 @@ class Core:
         """The queue of `stream`; by default, the one that the lease was allocated on."""
         if stream is not None:
             return self.queue_of(stream)
-        home: Queue = lease.origin.home
+        home: Queue = lease.block.tenant or lease.origin.home
         return self.service if home.backlog.detached else home
 
     def check_access(self, region: Region, writing: bool, action: str) -> None:

@@ -121,6 +121,7 @@ class Allocator:
                 and (lease := heap.spare(nbytes, alignment)) is not None
             ):
                 queue.declare(lease)
+                lease.block.tenant = queue
                 return self._prepared(lease, queue)
         return None
 

@@ -97,7 +97,7 @@ def snapshot(heaps: Iterable[PoolHeap], holders: Iterable[Holder]) -> list[Block
                         nbytes=block.nbytes,
                         kind=heap.kind,
                         pool=heap.allocator.name,
-                        stream=heap.home.handle,
+                        stream=(block.tenant or heap.home).handle,
                         tag=block.tag,
                         call_site=block.site,
                         held_by=tuple(held_by),

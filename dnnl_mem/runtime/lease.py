@@ -30,7 +30,19 @@ DECLARED = math.inf
 class Block:
     """A range of memory, and the queues other than its home that have used it under the current lease."""
 
-    __slots__ = ("address", "band", "guests", "key", "nbytes", "put", "site", "size", "tag", "watch")
+    __slots__ = (
+        "address",
+        "band",
+        "guests",
+        "key",
+        "nbytes",
+        "put",
+        "site",
+        "size",
+        "tag",
+        "tenant",
+        "watch",
+    )
 
     put: Callable[[object], object] | None
     watch: weakref.ref[Lease]
@@ -43,6 +55,8 @@ class Block:
         # The request that may take this block over with no further thought; 0 for none.
         self.key = 0
         self.guests: dict[Any, float] | None = None
+        # The queue that it was allocated on, where that had to take it from another queue's heap.
+        self.tenant: Any = None
         self.tag: str | None = None
         self.site: str | None = None
 

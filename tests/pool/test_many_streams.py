@@ -50,3 +50,14 @@ def test_a_thousand_streams_do_not_use_up_the_address_space():
     with dm.Engine(SimulatedDevice(80 << 30, poison=False)) as engine:
         streams = [dm.Stream(engine) for _ in range(1000)]
         assert len({engine.allocate(64, stream=stream).data_handle for stream in streams}) == 1000
+
+
+def test_a_gap_belongs_to_the_stream_that_asked_for_it():
+    with dm.Engine(SimulatedDevice(2 * MIB)) as engine, dm.Stream(engine) as other:
+        anchor = engine.allocate(64, stream=other)
+        gap = engine.upload(np.ones(64, np.uint8))
+        engine.service_stream.fill(gap, 2)
+        engine.service_stream.wait()
+        assert gap.storage.data_handle == anchor.data_handle + 256
+        assert (gap.download() == 2).all()
+        assert {block.stream for block in engine.snapshot()} == {other.native, engine.service_stream.native}
