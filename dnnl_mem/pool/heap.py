@@ -268,7 +268,7 @@ class Heap(Origin):
             else:
                 self._segments.give(address, block.size, block.band)
         del self._parked[block]
-        block.put = block.guests = None
+        block.put = block.guests = block.tenant = None
 
     def _fit(self, size: int, alignment: int, any_band: bool = False) -> tuple[int, int] | None:
         if self._pages is not None:
@@ -376,7 +376,7 @@ def _demolish(
 ) -> None:
     for block in blocks.values():
         departed.update(dict.fromkeys(busy_guests(block)))
-        block.put = block.guests = None
+        block.put = block.guests = block.tenant = None
     segments.rebuild([])
     if pages is not None:
         pages.rebuild([])
