@@ -126,6 +126,15 @@ class Core:
         lease = self.pools.allocate(allocator, kind, queue, nbytes, alignment, shareable, tag)
         return lease, lease.block.address, nbytes, False
 
+    def duplicate(self, source: Region, kind: Kind, allocator: Allocator, queue: Queue) -> Span:
+        """New memory with the region's elements, packed, copied on `queue` after the work on them so far."""
+        lease, address, _, _ = span = self.allocate(source.nbytes, kind, allocator, queue)
+        if source.nbytes:
+            for user in self.queues.users(source.lease):
+                user.lead(queue)
+            self.mover.copy(queue, Region(lease, address, False, source.dtype, source.shape), source)
+        return span
+
     def free_memory(self) -> int | None:
         try:
             return self.driver.free_memory()

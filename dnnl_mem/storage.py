@@ -106,12 +106,7 @@ class MemoryStorage(Exchangeable):
             else core.default_pool
         )
         kind = Kind.HOST if origin.kind is Kind.UNKNOWN else origin.kind
-        duplicate = self._sibling(self._engine._open_core().allocate(source.nbytes, kind, pool, queue))
-        if source.nbytes:
-            for user in core.queues.users(source.lease):
-                user.lead(queue)
-            core.mover.copy(queue, Region.of_bytes(duplicate._span), source)
-        return duplicate
+        return self._sibling(self._engine._open_core().duplicate(source, kind, pool, queue))
 
     def set_data_handle(self, address: int, nbytes: int | None = None, *, owner: object = None) -> None:
         """Rebind this storage alone to borrowed memory, as `Engine.wrap` would; refused while it is mapped.

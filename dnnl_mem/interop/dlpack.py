@@ -196,14 +196,8 @@ def _plain_strides(region: Region) -> Shape:
 
 
 def _copy_on_device(core: Core, source: Region) -> Region:
-    queue = core.service
-    lease, address, _, _ = core.allocate(source.nbytes, Kind.DEVICE, core.default_pool, queue)
-    duplicate = Region(lease, address, False, source.dtype, source.shape)
-    if source.nbytes:
-        for user in core.queues.users(source.lease):
-            user.lead(queue)
-        core.mover.copy(queue, duplicate, source)
-    return duplicate
+    lease, address, _, _ = core.duplicate(source, Kind.DEVICE, core.default_pool, core.service)
+    return Region(lease, address, False, source.dtype, source.shape)
 
 
 def _is_host(core: Core, device: Device) -> bool:
