@@ -16,10 +16,10 @@ from dnnl_mem import _checks
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core.handles import EngineHandle, queue_of
 from dnnl_mem.core.state import Core
-from dnnl_mem.drivers import importing, lockstep, registry
+from dnnl_mem.drivers import importing, registry
 from dnnl_mem.drivers.base import DeviceInfo, Driver, Kind, NativeHandles, Unique
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
-from dnnl_mem.exchange import dlpack
+from dnnl_mem.exchange import dlpack, frameworks
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.host import HostData
 from dnnl_mem.map_manager import MapManager
@@ -98,7 +98,7 @@ class Engine(EngineHandle, Unique):
     ) -> Engine:
         """Borrow a framework's context, which we never destroy.
 
-        `owner` is kept alive while we need it. It must not refer to the engine, or both live for ever.
+        `owner` is kept alive while we need it. If it refers to the engine, only `close` frees the two.
         """
         _checks.instance(backend, str, "backend")
         context, device = _checks.handle(context, "context"), _checks.handle(device, "device")
@@ -241,11 +241,10 @@ class Engine(EngineHandle, Unique):
     ) -> MemoryStorage:
         """Borrow `nbytes` at an address, or a contiguous buffer, and detect the kind. Does not block.
 
-        The buffer, or `owner`, is kept alive for as long as the memory is in use. Neither may refer to the
-        result, or both live for ever. A raw address that the driver does not know is touched only if
-        `host_accessible` vouches for it; but the CPU engine takes every address for host memory. An address
-        inside an allocation of ours gives an alias of it. A range that overruns its allocation raises
-        `InvalidArgumentError`.
+        The buffer, or `owner`, is kept alive for as long as the memory is in use. A raw address that the
+        driver does not know is touched only if `host_accessible` vouches for it; but the CPU engine takes
+        every address for host memory. An address inside an allocation of ours gives an alias of it. A range
+        that overruns its allocation raises `InvalidArgumentError`.
         """
         core = self._open_core()
         vouched = _checks.flag(host_accessible, "host_accessible")
@@ -256,18 +255,17 @@ class Engine(EngineHandle, Unique):
             raise TypeError("wrapping an address needs its size: wrap(address, nbytes)")
         array = host.contiguous(address, "wrap")
         start = host.address_of(array) if array.nbytes else 0
-        owners, read_only = (address, array, owner), not array.flags.writeable
+        owners, read_only = (host.holder_of(address), owner), not array.flags.writeable
         return bind(self, core.addresses.wrap(start, array.nbytes, owners, True, read_only, tensor=array))
 
     def pin(self, buffer: HostData) -> MemoryStorage:
         """A host storage over a contiguous buffer, registered in place so that it moves at full speed.
 
-        The storage keeps the buffer alive, and the registration ends with the last reference. So the buffer
-        must not refer to the storage, or both live for ever. Pins may overlap or repeat. A buffer that
-        another library has pinned in part raises `UnsupportedError`.
+        The storage keeps the buffer alive, and the registration ends with the last reference. Pins may
+        overlap or repeat. A buffer that another library has pinned in part raises `UnsupportedError`.
         """
         core, array = self._open_core(), host.contiguous(buffer, "pin")
-        return bind(self, core.addresses.pin(array, (buffer, array)))
+        return bind(self, core.addresses.pin(array, host.holder_of(buffer)))
 
     def upload(
         self,
@@ -433,7 +431,7 @@ class Engine(EngineHandle, Unique):
 
     def _start(self, driver: Driver, staging_limit: int, owner: object) -> None:
         backlog.reap()
-        self._open = core = Core(driver, staging_limit, owner)
+        self._open = core = Core(driver, staging_limit, frameworks.known_on(driver), owner)
         self._core = weakref.ref(core)
         self._info = driver.info
         self._total = core.pools.total
@@ -446,14 +444,18 @@ class Engine(EngineHandle, Unique):
     def _bind(self, span: Span) -> MemoryStorage:
         return bind(self, span)
 
-    def _follow(self, wait: Callable[[], object]) -> None:
-        """Keep in step with a framework's queue that cannot be borrowed. `wait` blocks until that is idle."""
-        lockstep.follow(self._open_core().driver, wait)
+    def _serve_on(self, handle: int | None, theirs: object) -> None:
+        """Keep the service queue in order with a framework's, on all memory. Only for an unused engine.
 
-    def _serve_on(self, handle: int, owner: object) -> None:
-        """Make a framework's queue the service queue. Only for an engine that has not been used yet."""
+        With its native `handle`, the two are one. With none, they take turns by waiting on the host.
+        """
         core = self._open_core()
-        core.service = core.addresses.service = core.queues.borrow(handle, owner)
+        if handle is None:
+            self._observe(core.pools, [*core.pools.observers, frameworks.Attached(core.frameworks, theirs)])
+        else:
+            core.service = core.addresses.service = queue = core.queues.borrow(handle, theirs)
+            queue.is_service = True
+            core.frameworks.seen.update({core.driver.dialect.stream_number(handle): queue, theirs: queue})
 
     def _open_core(self) -> Core:
         core = self._open

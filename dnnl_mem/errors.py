@@ -73,4 +73,4 @@ class DeviceLostError(DriverError):
 
 
 class UnmappedWarning(RuntimeWarning):
-    """A writing map was dropped while it was open, so its edits may never reach the device."""
+    """A writing map was dropped while it was open, and its edits were written back only then."""

@@ -8,7 +8,10 @@ Invariants:
   would never be freed; and the array's death is how we learn that a map was dropped while open.
 - An array cannot be revoked. So its `_Map` keeps the memory under it for as long as any slice lives: stale
   after unmap, never dangling.
-- A map is open exactly while its claim is. The claim is released only after the edits have arrived.
+- A map is open exactly while its claim is. The claim is released only after the edits have arrived, or once
+  the memory's owner has moved it, so that they never can.
+- A map that is dropped while open is ended at once, unless that would interrupt a call of ours. Then it stays
+  open until the next call that could tell.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ import numpy as np
 
 from dnnl_mem.core.bypass import bypass
 from dnnl_mem.core.handles import EventHandle, queue_after, queue_of
-from dnnl_mem.core.state import Core, check_alive, check_writable, core_of
+from dnnl_mem.core.state import Core, check_writable, core_of
 from dnnl_mem.drivers.base import Direction, Unique
 from dnnl_mem.errors import Error, InvalidArgumentError, MapError, UnmappedWarning
 from dnnl_mem.layout import host
@@ -34,10 +37,11 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
-from dnnl_mem.runtime import claims, ordering
+from dnnl_mem.runtime import claims, cleanup, ordering
+from dnnl_mem.runtime.caller import is_within
 from dnnl_mem.runtime.claims import Claim, Footprint
-from dnnl_mem.runtime.context import Context
-from dnnl_mem.runtime.lease import DECLARED, Lease, Span
+from dnnl_mem.runtime.context import Context, release
+from dnnl_mem.runtime.lease import Lease, Span
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.staging import note_readers
 
@@ -97,11 +101,57 @@ class _Map(Claim):
     # Maps are built field by field, while their copy is in flight.
     __init__ = object.__init__
 
+    def close(self, write_back: bool) -> bool:
+        """End the map if it is open. Return `False` if it had edits for bytes that have been moved."""
+        with self.lock:
+            lease, image, queue = self.lease, self.image, self.queue
+            if self.watch is None or lease is None or queue is None:
+                return True
+            origin, core = lease.origin, core_of(lease)
+            arrived = not (write_back and self.writing)
+            if not arrived and (origin.movable is None or origin.movable.in_place()):
+                if image is not None:
+                    self._write_back(core, queue, image)
+                arrived = True
+            if image is None:
+                if self.start != self.end and origin.maps_directly:
+                    ordering.end_direct_map(core.frameworks, lease, queue, self)
+            elif type(image) is Lease:
+                note_readers(image, (queue, *core.frameworks.current()), lease)
+            core.claims.remove(self)
+            self.watch = self.span = self.region = self.queue = self.detail = None
+            return arrived
+
+    def finish(self) -> None:
+        """End a map whose arrays have all died."""
+        self.close(True)
+        self.lease = self.image = None
+
+    def _write_back(self, core: Core, queue: Queue, image: Lease | Array) -> None:
+        region = self.region
+        if queue.backlog.handed_back:
+            queue = core.service
+        if queue.is_captured():
+            queue.refuse_capture("copy a map's edits back on it")
+        try:
+            if not isinstance(image, Lease):
+                assert region is not None
+                core.mover.upload(queue, region, image)
+            elif region is None:
+                core.driver.copy(queue.handle, self.start, image.block.address, self.end - self.start, _UP)
+            else:
+                core.mover.queue_staged(queue, region, image.block.address, _UP)
+            queue.wait()
+        except BaseException:
+            queue.keep((image, self.lease))
+            raise
+
 
 class Mapping(Unique):
     """An open map of memory into a NumPy array; as a context manager it yields the array and unmaps.
 
     Made by `MemoryStorage.map`, `TensorView.map` and `TensorView.map_rows`. It keeps the memory alive.
+    If it and its arrays are dropped while open, the edits are written back, with an `UnmappedWarning`.
     """
 
     __slots__ = ("__weakref__", "_array", "_manager", "_map")
@@ -124,7 +174,8 @@ class Mapping(Unique):
         """End the map. Edits are copied back on the map's stream, and this blocks until they arrive.
 
         A second call does nothing. If the copy fails or is interrupted the map stays open, with its
-        edits, for another try; our errors carry it as `.mapping`.
+        edits, for another try; our errors carry it as `.mapping`. If the memory is a torch tensor's, which
+        has moved its bytes meanwhile, a writing map ends and raises `InvalidArgumentError`.
         """
         self._manager._close(self, True)
 
@@ -245,7 +296,8 @@ class MapManager(Unique):
             if not nbytes:
                 pass
             elif origin.maps_directly and (region is None or region.rows is None):
-                ordering.wait_for_users(lease, queue)
+                ordering.wait_for_users(lease, queue, writing)
+                ordering.begin_direct_map(core.frameworks, span[0])
                 if region is not None:
                     address, strides = region.address, region.strides
                 if (checker := core.driver.checker) is not None:
@@ -253,7 +305,7 @@ class MapManager(Unique):
                     checker.touch([address], run, axes, strides or (), writing)
             elif region is None and (staging := core.mover.staging.take(nbytes, copied_on)) is not None:
                 state.image = staging
-                ordering.wait_for_others(lease, queue)
+                ordering.wait_for_others(lease, queue, writing)
                 source, address = address, staging.block.address
                 if copied_on is not None:
                     downloading = True
@@ -267,13 +319,8 @@ class MapManager(Unique):
             array = np.asarray(state)
             mapping = self._new_handle(state, array)
             state.watch = ref(array, partial(_dropped, state))
-            if type(state.image) is not Lease:
-                pass
-            elif origin.home is queue and origin.pooled and span[0].block.guests is None and not queue.closed:
-                # `note_readers`, inlined for speed where the queue is the only user.
-                state.image.block.guests = {queue: DECLARED}
-            else:
-                note_readers(state.image, [queue, *ordering.users(span[0])])
+            if type(state.image) is Lease:
+                note_readers(state.image, (queue, *core.frameworks.current()), span[0])
             if downloading:
                 queue.wait()
             return mapping
@@ -289,7 +336,7 @@ class MapManager(Unique):
         mover = core_of(region.lease).mover
         pinned = not (region.dense or region.lease.origin.maps_directly) and mover.stages_whole(region)
         staging = mover.staging.take(region.nbytes, queue if download else None) if pinned else None
-        ordering.wait_for_others(region.lease, queue)
+        ordering.wait_for_others(region.lease, queue, state.writing)
         if staging is not None:
             state.image = staging
             if download:
@@ -304,21 +351,12 @@ class MapManager(Unique):
         state, array = mapping._map, mapping._array
         if state is None or array is None or (lease := state.lease) is None:
             return
-        core = core_of(lease)
         try:
-            if core.context.forked:
-                core.context.check_process()
-            with state.lock:
-                if state.watch is None:
-                    return
-                if write_back and state.writing and state.image is not None:
-                    self._write_back(core, state)
-                if lease.block.guests is not None and type(state.image) is Lease:
-                    note_readers(state.image, ordering.users(lease))
-                core.claims.remove(state)
-                state.watch = state.span = state.region = state.queue = state.detail = None
+            if state.context.forked:
+                state.context.check_process()
+            arrived = state.close(write_back)
         except BaseException as error:
-            if state in core.claims.open:
+            if state in claims.table.open:
                 self._failed[mapping] = None
                 if isinstance(error, Error):
                     error.mapping = mapping
@@ -329,31 +367,14 @@ class MapManager(Unique):
             self._failed.pop(mapping, None)
         if state.image is None:
             state.role = "mapped array"
-            core.holders.add(state)
+            core_of(lease).holders.add(state)
         else:
             state.lease = None
-
-    def _write_back(self, core: Core, state: _Map) -> None:
-        image, region, queue = state.image, state.region, state.queue
-        assert queue is not None and image is not None
-        if queue.backlog.handed_back:
-            queue = core.service
-        if queue.is_captured():
-            queue.refuse_capture("copy a map's edits back on it")
-        if state.lease is not None and state.lease.origin.suspect:
-            check_alive(state.lease)
-        try:
-            if not isinstance(image, Lease):
-                assert region is not None
-                core.mover.upload(queue, region, image)
-            elif region is None:
-                core.driver.copy(queue.handle, state.start, image.block.address, state.end - state.start, _UP)
-            else:
-                core.mover.queue_staged(queue, region, image.block.address, _UP)
-            queue.wait()
-        except BaseException:
-            queue.keep((image, state.lease))
-            raise
+        if not arrived:
+            raise InvalidArgumentError(
+                f"the map of {state} has ended, but the tensor moved its bytes while it was open; the edits "
+                "are still in the mapped array, so copy that into the tensor"
+            )
 
     def _handle(self, state: _Map) -> Mapping | None:
         """The map's `Mapping`: a new one if the user kept only the array. `None` while it opens or ends."""
@@ -369,17 +390,24 @@ class MapManager(Unique):
 
 
 def _dropped(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-    """The last array of an open map has died. A finalizer never copies, so all it can do is tell."""
-    if finalizing() or state.watch is None or state.lease is None:
+    """The last array of an open map has died."""
+    if finalizing() or state.watch is None:
         return
-    core = core_of(state.lease)
-    core.claims.remove(state)
-    what = str(state)
-    state.watch = state.lease = state.span = state.region = state.image = state.queue = state.detail = None
-    if state.writing and not core.context.forked:
+    what, context = str(state), state.context
+    if context.forked:
+        claims.table.remove(state)
+        return
+    try:
+        if state.image is None or not state.writing or not is_within("dnnl_mem", skip=1):
+            release(state.finish)
+    finally:
+        if state.watch is not None:
+            claims.table.dropped.append(state)
+            cleanup.retry_later(context, state.finish)
+    if state.writing:
         warnings.warn(
-            f"a {state.access} map of {what} was dropped without being unmapped, "
-            "so on a device its edits are lost; use 'with storage.map(...) as array' or call unmap()",
+            f"a {state.access} map of {what} was dropped without being unmapped, so its edits were written "
+            "back only then; use 'with storage.map(...) as array' or call unmap()",
             UnmappedWarning,
             stacklevel=2,
         )

@@ -132,8 +132,7 @@ class MemoryStorage(Exchangeable):
         """Rebind this storage alone to borrowed memory, as `Engine.wrap` would; refused while it is mapped.
 
         The size stays unless `nbytes` is given; address 0 makes the storage null. An address inside the
-        memory that is bound now keeps that memory alive. Views made earlier are not rebound. `owner` must
-        not refer to this storage.
+        memory that is bound now keeps that memory alive. Views made earlier are not rebound.
         """
         span = self._span or self._refuse()
         lease, _, size, read_only = span
@@ -146,7 +145,7 @@ class MemoryStorage(Exchangeable):
         if self._engine._map_manager._is_mapped(span):
             raise MapError("cannot set the data handle of a storage while it is mapped; unmap it first")
         origin = lease.origin
-        moved = origin.in_place is not None and not origin.in_place()
+        moved = origin.movable is not None and not origin.movable.in_place()
         if not moved:
             check_alive(lease)
         if moved or not (address and lease.block.contains(address, max(nbytes, 1))):

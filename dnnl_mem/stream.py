@@ -19,6 +19,7 @@ from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime import backlog, ordering, visits
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, Fence
 from dnnl_mem.runtime.context import Context, release
+from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.storage import MemoryStorage
 from dnnl_mem.transfer.staging import Staging
@@ -37,13 +38,14 @@ class _StreamProtocol(Protocol):
 class Event(EventHandle, Unique):
     """A point in a stream's work, from `Stream.record` or `Event.from_native`."""
 
-    __slots__ = ("__weakref__", "_backlog", "_context", "_fence", "_handle", "_timed")
+    __slots__ = ("__weakref__", "_backlog", "_context", "_fence", "_handle", "_owner", "_timed")
 
     _context: Context
     _handle: int
     # These two are `None` for a borrowed event.
     _backlog: Backlog | None
     _fence: Fence | None
+    _owner: object
     _timed: bool
     """Whether it may have a time. Of a borrowed event, only the driver knows."""
 
@@ -63,7 +65,8 @@ class Event(EventHandle, Unique):
         event = cls.__new__(cls)
         event._context, event._handle = context, context.driver.adopt_event(handle)
         event._backlog, event._fence, event._timed = None, None, True
-        context.finalize(event, _hand_back_event, context, event._handle, owner)
+        event._owner = owner
+        context.finalize(event, release, context.driver.disown_event, event._handle)
         return event
 
     @property
@@ -118,12 +121,14 @@ class Stream(StreamHandle, Unique):
     which keeps their memory alive. What would wait, or involve a host array, raises `UnsupportedError`.
     """
 
-    __slots__ = ("__weakref__", "_core", "_engine", "_let_go", "_queue")
+    __slots__ = ("__weakref__", "_core", "_engine", "_keeper", "_let_go", "_queue")
 
     _engine: Engine
     _core: Core
     _queue: Queue | None
     _let_go: Callable[[], object] | None
+    _keeper: Keeper
+    """Set only on a borrowed stream. It leaves the owner to the queue, which memory may go on using."""
 
     def __init__(self, engine: Engine, *, priority: str = "normal") -> None:
         core = open_core(engine)
@@ -134,14 +139,17 @@ class Stream(StreamHandle, Unique):
         """Borrow a framework's in-order queue, which we never destroy.
 
         It must outlive the memory used on it: pass what keeps it alive as `owner`, or `close` this stream
-        before destroying it. `owner` must not refer to this stream, or both live for ever. On CUDA,
-        `handle` may be a framework's stream that has `__cuda_stream__`, which is then an owner too.
+        before destroying it. If `owner` refers to this stream and has a finalizer, only `close` frees them.
+        On CUDA, `handle` may be a framework's stream that has `__cuda_stream__`, which is then an owner too.
         """
         core = open_core(engine)
         if (protocol := core.driver.dialect.stream_protocol) and (ask := getattr(handle, protocol, None)):
             owner, (_, handle) = (owner, handle), ask()
-        queue = core.queues.borrow(_checks.handle(handle, "handle"), owner)
-        return cls._over(engine, queue, queue.borrowed)
+        queue = core.queues.borrow(_checks.handle(handle, "handle"))
+        stream = cls._over(engine, queue, queue.borrowed)
+        if queue.borrowed:
+            stream._keeper = Keeper(core.context, owner, queue.keep_owner)
+        return stream
 
     @property
     def engine(self) -> Engine:
@@ -226,12 +234,17 @@ class Stream(StreamHandle, Unique):
             handle = queue.expose()
             for lease in leases:
                 ordering.declare(queue, lease)
-            if (turn := queue.context.driver.exclusive(handle)) is None:
-                yield handle
-            else:
-                # A copy takes the queue's lock before the driver's, so the block must as well.
-                with queue.lock, turn:
+            followers = ordering.follow_frameworks(queue, leases, len(leases))
+            try:
+                if (turn := queue.context.driver.exclusive(handle)) is None:
                     yield handle
+                else:
+                    # A copy takes the queue's lock before the driver's, so the block must as well.
+                    with queue.lock, turn:
+                        yield handle
+            finally:
+                ordering.lead_frameworks(queue, followers)
+                ordering.outlast(queue, leases)
         finally:
             visits.under_way.remove(visit)
 
@@ -303,10 +316,12 @@ class Stream(StreamHandle, Unique):
             with contextlib.suppress(DeviceLostError):
                 queue.wait()
         if self._let_go is not None:
-            if queue.borrowed:
+            if queue.keeper is not None:
                 queue.leave()
             self._let_go()
-            queue.hand_back()
+            if queue.keeper is not None:
+                self._keeper.end_now()
+                queue.keeper.end_now()
         if self is not self._engine._service():
             self._queue = None
             with contextlib.suppress(AttributeError):
@@ -357,7 +372,3 @@ def _let_go(pools: Pools, staging: Staging, queue: Queue) -> None:
     if queue.borrowed:
         staging.forget(queue)
     pools.retire(queue)
-
-
-def _hand_back_event(context: Context, handle: int, owner: object) -> None:
-    release(context.driver.disown_event, handle)

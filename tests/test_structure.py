@@ -39,7 +39,7 @@ VENDOR_WORDS = re.compile(
 # The names that NumPy-like protocols fix for an attribute.
 PROTOCOLS = {"__cuda_array_interface__", "__sycl_usm_array_interface__", "__cuda_stream__"}
 # What a front end needs and the public API does not offer.
-HOOKS = {"_serve_on", "_follow", "_suballocate"}
+HOOKS = {"_serve_on", "_suballocate"}
 
 
 def nodes_that_run(node):
@@ -126,7 +126,11 @@ def test_queues_know_no_lease_and_placement_sees_only_integers():
         assert not imports_of(module, ast.walk) & {"runtime.queue", "runtime.lease", "runtime.ordering"}
 
 
-@pytest.mark.parametrize("module", [name for name in SOURCES if 0 < layer_of(name) < layer_of("drivers")])
+@pytest.mark.parametrize(
+    "module",
+    # The one exception knows how each framework uses each vendor's device.
+    [name for name in SOURCES if 0 < layer_of(name) < layer_of("drivers") and name != "exchange.frameworks"],
+)
 def test_nothing_above_the_drivers_knows_a_vendor(module):
     assert vendor_knowledge(tree_of(module)) == []
     drivers = {name.split(".")[1] for name in imports_of(module, ast.walk) if name.startswith("drivers.")}

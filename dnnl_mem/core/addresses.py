@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from dnnl_mem.pool import pools, territory
 from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime import ordering
 from dnnl_mem.runtime.block_index import BlockIndex
+from dnnl_mem.runtime.frameworks import Frameworks
 from dnnl_mem.runtime.lease import Door, Lease, Origin, Span, check_awake, lend
 from dnnl_mem.runtime.queue import Queue
 
@@ -26,9 +26,10 @@ _managed = BlockIndex()
 class Addresses:
     """Turns an address into a lease of one engine: an alias if the memory is ours, else a loan."""
 
-    def __init__(self, engine_pools: Pools, service: Queue, core: object) -> None:
+    def __init__(self, engine_pools: Pools, service: Queue, frameworks: Frameworks, core: object) -> None:
         # The home of what is borrowed.
         self.service = service
+        self._frameworks = frameworks
         self._pools = engine_pools
         self._context = engine_pools.context
         self._core = weakref.ref(core)
@@ -52,7 +53,7 @@ class Addresses:
             ordering.wait_for_borrowers(low, high - low)
         if (lease := pools.find(address)) is not None:
             check_awake(lease)
-            ordering.wait_for_users(lease)
+            ordering.wait_for_declared(lease)
         return address
 
     def null(self, kind: Kind = Kind.UNKNOWN) -> Span:
@@ -67,28 +68,29 @@ class Addresses:
         *,
         vouched: bool = False,
         read_only: bool = False,
-        give_back: Callable[[], object] | None = None,
+        give_back: ordering.GiveBack | None = None,
         tensor: object = None,
+        lender: object = None,
         base: Lease | None = None,
     ) -> Span:
         """Lease someone else's memory. `give_back` is called once the lease and all work on it have ended.
 
-        `tensor` is what the user gave for the memory, and `base` a lease of ours that it is known to lie in.
-        If a framework divides that, only the owner keeps the loan valid.
+        `tensor` is what the user gave for the memory, and `lender` what its framework did. `base` is a lease
+        of ours that it is known to lie in. If a framework divides that, only the owner keeps the loan valid.
         """
         origin = Origin(self._context, kind, self.service, False, vouched)
-        origin.core, origin.owner = self._core(), owner
+        origin.core, origin.owner, origin.lender = self._core(), owner, lender
         lease = lend(origin, address, nbytes)
         if base is not None and base.origin.door is not None:
             origin.door, origin.suspect = base.origin.door, True
             base = None if base.block.suballocated else base
         if base is not None:
             origin.base, origin.owner = base, (owner, base)
-        in_place = (tensor is not None and owners.watch(tensor, address, nbytes)) or (
-            base and base.origin.in_place
-        )
-        if in_place:
-            origin.owner, origin.in_place, origin.suspect = (origin.owner, in_place), in_place, True
+        if (held := None if tensor is None else owners.hold(tensor, address, nbytes)) is not None:
+            # That is enough. A capsule would hide its tensor from the collector, and the tensor may keep us.
+            origin.lender = held
+        if (movable := held or (None if base is None else base.origin.movable)) is not None:
+            origin.movable, origin.suspect = movable, True
         if give_back is not None:
             ordering.guard(lease, [give_back])
             _managed.add(lease.block)
@@ -103,6 +105,7 @@ class Addresses:
         read_only: bool = False,
         kind: Kind | None = None,
         tensor: object = None,
+        lender: object = None,
     ) -> Span:
         """Alias the range if it is ours, else borrow it as `kind`, or as what the driver says it is."""
         if address == 0:
@@ -116,9 +119,21 @@ class Addresses:
         if (lease := self._holder_of(address, nbytes)) is not None and self._may_alias(lease):
             return lease, address, nbytes, read_only
         kind = kind or self._detect(address, nbytes)
-        return self.borrow(
-            address, nbytes, kind, owner, vouched=vouched, read_only=read_only, tensor=tensor, base=lease
+        span = self.borrow(
+            address,
+            nbytes,
+            kind,
+            owner,
+            vouched=vouched,
+            read_only=read_only,
+            tensor=tensor,
+            lender=lender,
+            base=lease,
         )
+        # Whoever has the memory may give it to a framework. If it is another engine's, that knows.
+        if span[0].origin.base is None:
+            ordering.share(self._frameworks, span[0])
+        return span
 
     def pin(self, array: Array, buffer: object) -> Span:
         address, nbytes, read_only = host.address_of(array), array.nbytes, not array.flags.writeable
@@ -126,13 +141,15 @@ class Addresses:
             return self.null(Kind.HOST)
         if (lease := self._holder_of(address, nbytes)) is not None and self._may_alias(lease):
             return lease, address, nbytes, read_only
-        context = self._context
-        if (kind := self._pinned_by_others(address, nbytes)) is not None:
-            return self.borrow(address, nbytes, kind, buffer, read_only=read_only, tensor=array, base=lease)
-        unpin = pins.pin(context, address, nbytes, host.is_write_protected(array), buffer)
-        return self.borrow(
-            address, nbytes, Kind.HOST, buffer, read_only=read_only, give_back=unpin, tensor=array, base=lease
+        kind, unpin = self._pinned_by_others(address, nbytes), None
+        if kind is None:
+            protected = host.is_write_protected(array)
+            kind, unpin = Kind.HOST, pins.pin(self._context, address, nbytes, protected, buffer)
+        span = self.borrow(
+            address, nbytes, kind, buffer, read_only=read_only, give_back=unpin, tensor=array, base=lease
         )
+        ordering.share(self._frameworks, span[0])
+        return span
 
     def _may_alias(self, lease: Lease) -> bool:
         return lease.origin.context is self._context and not lease.block.suballocated

@@ -4,7 +4,8 @@ Invariants:
 
 - The registered ranges of a domain never overlap. A pin holds every range that it touches, and registers
   only the gaps between them.
-- A range holds the buffer that it was made for, so its pages stay mapped for as long as it is registered.
+- The pin that made a range holds its buffer, and leaves that to the range when it ends. So the pages stay
+  mapped for as long as they are registered.
 - Finalizers only queue a release and try the lock; whoever holds the lock empties that queue.
 """
 
@@ -31,7 +32,8 @@ class _Range:
     end: int
     read_only: bool
     context: Context
-    buffer: object
+    maker: int
+    buffer: object = None
     pins: int = 0
 
 
@@ -50,34 +52,31 @@ class _Domain:
 
     def pin(
         self, context: Context, start: int, end: int, read_only: bool, buffer: object
-    ) -> Callable[[], None]:
+    ) -> Callable[[object], None]:
         held: list[_Range] = []
         try:
             with self._lock:
                 outermost, self._busy = not self._busy, True
                 try:
                     while start < end:
-                        held.append(self._hold_range_at(context, start, end, read_only, buffer))
+                        held.append(self._hold_range_at(context, start, end, read_only, id(held)))
                         start = held[-1].end
                 finally:
                     self._busy = not outermost
         except BaseException:
-            self._released.append(held)
+            self._unpin(held, buffer)
             raise
-        finally:
-            self._collect()
+        self._collect()
         return partial(self._unpin, held)
 
-    def _hold_range_at(
-        self, context: Context, start: int, end: int, read_only: bool, buffer: object
-    ) -> _Range:
+    def _hold_range_at(self, context: Context, start: int, end: int, read_only: bool, maker: int) -> _Range:
         at = bisect_right(self._starts, start)
         found = self._ranges[self._starts[at - 1]] if at else None
         if found is None or found.end <= start:
             end = min(end, self._starts[at]) if at < len(self._starts) else end
             assert context.driver.host_registration is not None
             context.driver.host_registration.register(start, end - start, read_only)
-            found = self._ranges[start] = _Range(start, end, read_only, context, buffer)
+            found = self._ranges[start] = _Range(start, end, read_only, context, maker)
             insort(self._starts, start)
         elif found.read_only and not read_only:
             raise UnsupportedError(
@@ -86,7 +85,10 @@ class _Domain:
         found.pins += 1
         return found
 
-    def _unpin(self, held: list[_Range]) -> None:
+    def _unpin(self, held: list[_Range], buffer: object = None) -> None:
+        for each in held:
+            if each.maker == id(held):
+                each.maker, each.buffer = 0, buffer
         self._released.append(held)
         self._collect()
 
@@ -131,8 +133,10 @@ def is_pinned(context: Context, address: int) -> bool:
     return domain is not None and domain.covers(address)
 
 
-def pin(context: Context, address: int, nbytes: int, read_only: bool, buffer: object) -> Callable[[], None]:
-    """Register a buffer's memory, and return what releases it."""
+def pin(
+    context: Context, address: int, nbytes: int, read_only: bool, buffer: object
+) -> Callable[[object], None]:
+    """Register a buffer's memory, and return what releases it, which must be given the buffer."""
     registration = context.driver.host_registration
     if registration is None:
         raise UnsupportedError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from operator import attrgetter
 
@@ -14,6 +14,7 @@ from dnnl_mem.pool.pools import Pools
 from dnnl_mem.pool.state import PoolState, Settings
 from dnnl_mem.runtime import claims, ordering
 from dnnl_mem.runtime.context import Context
+from dnnl_mem.runtime.frameworks import Framework, Frameworks
 from dnnl_mem.runtime.lease import Holder, Lease, Span, check_awake
 from dnnl_mem.runtime.queue import Queue, Queues, UnknownQueues
 from dnnl_mem.runtime.roster import Roster
@@ -24,7 +25,9 @@ from dnnl_mem.transfer.staging import Staging
 class Core:
     """One engine's driver, queues, pools and mover, and the checks that every access passes."""
 
-    def __init__(self, driver: Driver, staging_limit: int, owner: object = None) -> None:
+    def __init__(
+        self, driver: Driver, staging_limit: int, known: Collection[Framework] = (), owner: object = None
+    ) -> None:
         self.driver = driver
         self.context = Context(driver, owner)
         self.queues = Queues(self.context)
@@ -32,19 +35,13 @@ class Core:
         self.service = self.queues.create()
         self.service.is_service = True
         self.unknown_queues = UnknownQueues(self.queues)
+        self.frameworks = Frameworks(self.queues, known)
         self.default_pool = self.pools.create(Settings(), "default pool")
         self.read_only_pool = self.pools.create(Settings(device_read_only=True), "device-read-only pool")
         self.mover = Mover(self.queues, Staging(self.context, staging_limit, self.pools.staging_heaps))
         self.claims = claims.table
         self.holders: Roster[Holder] = Roster()
-        self.addresses = Addresses(self.pools, self.service, self)
-
-    @cached_property
-    def default_queue(self) -> Queue:
-        """The driver's default stream, which only some drivers have."""
-        handle = self.driver.dialect.default_stream
-        assert handle is not None
-        return self.queues.borrow(handle)
+        self.addresses = Addresses(self.pools, self.service, self.frameworks, self)
 
     @cached_property
     def side_queue(self) -> Queue:
@@ -68,6 +65,8 @@ class Core:
 
     def check_usable(self, lease: Lease, nbytes: int, action: str) -> None:
         self.context.check_process()
+        if self.claims.dropped:
+            self.claims.finish_dropped()
         check_alive(lease)
         check_awake(lease)
         if nbytes and lease.origin.kind is Kind.UNKNOWN and not lease.origin.host_accessible:
@@ -124,7 +123,7 @@ def check_alive(lease: Lease) -> None:
             "the garbage collector has released this memory: it was part of a reference cycle, and is being "
             "used from a __del__ method; finish with it before it becomes garbage"
         )
-    if (in_place := lease.origin.in_place) is not None and not in_place():
+    if (movable := lease.origin.movable) is not None and not movable.in_place():
         raise InvalidArgumentError(
             f"the tensor that owned the memory at {lease.block.address:#x} has moved its bytes, as "
             "share_memory_(), resize_() and sending it to a worker do; import the tensor again"

@@ -6,6 +6,7 @@ import importlib
 import os
 import re
 import warnings
+import weakref
 from typing import NamedTuple, cast
 
 from dnnl_mem.drivers import importing
@@ -32,6 +33,7 @@ BACKENDS = {
 _NAME = re.compile(r"([a-z_]+)(?:\s*:\s*([0-9]{1,6}(?:\.[0-9]{1,6}){0,3}))?")
 _started_by: dict[str, int] = {}
 _with_devices: set[str] = set()
+_in_default_context: weakref.WeakKeyDictionary[Driver, bool] = weakref.WeakKeyDictionary()
 
 
 def load(backend: str) -> Backend:
@@ -109,3 +111,16 @@ def open_device(device: object, share: Driver | None) -> Driver:
     if name not in names:
         raise DeviceNotFoundError(f"there is no {name}; the {backend} devices are {', '.join(names)}")
     return module.open_device(name, share)
+
+
+def shares_streams(driver: Driver) -> bool:
+    """Whether the driver takes frameworks' stream handles, and is in their context, the default one."""
+    if driver.dialect.default_stream is None:
+        return False
+    if driver not in _in_default_context:
+        default = open_device(driver.info.name, None)
+        try:
+            _in_default_context[driver] = default.native == driver.native
+        finally:
+            default.close()
+    return _in_default_context[driver]

@@ -8,7 +8,6 @@ from dnnl_mem.core import pins
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.dialect import Elements
 from dnnl_mem.exchange import capsule, handover
-from dnnl_mem.exchange.handover import Export
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.region import Region
 from dnnl_mem.runtime import ordering
@@ -23,7 +22,7 @@ def host_array(core: Core, region: Region) -> host.Array:
         )
     core.check_usable(lease, region.nbytes, "export")
     ordering.wait_for_users(lease)
-    export = Export(core, lease)
+    export = handover.share(core, lease)
     export.__array_interface__ = host.interface(
         region.address, region.dtype, region.shape, region.strides, region.read_only
     )

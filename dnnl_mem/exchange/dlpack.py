@@ -16,7 +16,7 @@ from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.dialect import HOST, HOST_TYPES, UNORDERED, Device
-from dnnl_mem.exchange import capsule, handover
+from dnnl_mem.exchange import capsule, frameworks, handover
 from dnnl_mem.exchange.capsule import ExchangeError, Received
 from dnnl_mem.exchange.handover import Export
 from dnnl_mem.exchange.torch_table import table_for
@@ -78,6 +78,8 @@ def export(
                 "on misaligned ones; pass copy=True"
             )
         if read_only and not versioned:
+            read_only = not frameworks.consumer_only_reads()
+        if read_only and not versioned:
             raise ExchangeError(
                 "this memory is read-only, which DLPack can say only from version 1.0; pass "
                 "max_version=(1, 0), or export a copy"
@@ -96,7 +98,7 @@ def export(
             handover.to_stream(core, lease, number)
         elif nbytes and number != UNORDERED:
             ordering.wait_for_users(lease)
-        holder = Export(core, lease)
+        holder = handover.share(core, lease, stream, on_device) if nbytes else Export(core, lease)
     if not nbytes:
         address = 0
         if on_device and not core.driver.dialect.empty_is_null:
@@ -110,13 +112,14 @@ def export(
 def import_region(core: Core, x: Any, queue: Queue) -> Region:
     """The elements of a producer's tensor, with its queued work ordered before `queue`."""
     table = table_for(type(x))  # type: ignore[arg-type]
-    owner: Any
+    tensor: Any = None
     if table is not None and (described := table.take(core, x, queue)) is not None:
         on_host = described[0] == HOST
-        owner, read_only, ordered, labelled = x, False, True, not on_host
+        read_only, ordered, labelled = False, True, not on_host
     else:
-        owner, on_host, ordered = _receive(core, x, queue)
-        described, read_only, dialect = owner.described, owner.read_only, core.driver.dialect
+        tensor, on_host, ordered = _receive(core, x, queue)
+        described, dialect = tensor.described, core.driver.dialect
+        read_only = tensor.read_only or frameworks.is_immutable(x)
         # Where stream numbers are shared so are addresses, and the producer's label is as good as a query.
         labelled = not on_host and dialect.default_stream is not None and described[0] == dialect.device
         x = x._locate()[1].lease if isinstance(x, Operand) else x
@@ -127,25 +130,29 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     start = address + low
     if start <= 0:
         raise ExchangeError(f"a tensor of shape {shape} cannot lie at address {address:#x}")
-    lease = core.addresses.wrap(start, nbytes, owner, on_host, False, _DEVICE if labelled else None, x)[0]
-    if not on_host:
-        if not labelled:
-            _check_reachable(core, lease, start)
-        if not ordered:
-            core.unknown_queues.wait()
+    kind = _DEVICE if labelled else None
+    lease = core.addresses.wrap(start, nbytes, None, on_host, False, kind, x, tensor)[0]
     origin = lease.origin
-    if origin.pooled or origin.guarded:
-        handover.to_queue(queue, lease)
-    elif table is not None and origin.in_place is None and address == x.data_ptr():
+    is_new = not origin.pooled and origin.keeper is None
+    if is_new and table is not None and origin.movable is None and address == x.data_ptr():
         raise ExchangeError(
             f"a tensor of shape {shape} does not fit in its storage, which may have been freed"
         )
-    else:
+    if not (on_host or labelled):
+        _check_reachable(core, lease, start)
+    queues = [] if ordered or on_host else frameworks.queues_of_producer(core.frameworks, x)
+    if queues or lease.block.reach is None or not is_new:
+        ordering.share(core.frameworks, lease, queues)
+    if not (on_host or ordered):
+        for each in (*core.frameworks.current(), *queues):
+            each.try_wait()
+        core.unknown_queues.wait()
+    if is_new:
         origin.home = queue
-        if origin.base is not None:
-            handover.to_queue(queue, lease)
-        elif queue is not core.service:
-            ordering.declare(queue, lease)
+    if not is_new or origin.base is not None:
+        handover.to_queue(queue, lease)
+    elif queue is not core.service:
+        ordering.declare(queue, lease)
     return Region(lease, address, read_only, dtype, shape, strides)
 
 
@@ -166,7 +173,7 @@ def _receive(core: Core, x: Any, queue: Queue) -> tuple[Received, bool, bool]:
     # Where DLPack gives stream numbers no meaning, only our own exports understand them.
     ordered = not on_host and (dialect.default_stream is not None or isinstance(x, Operand))
     if hasattr(x, "is_neg"):
-        _refuse_lazy_values(x)
+        _require_own_bytes(x)
     stream = dialect.stream_number(queue.expose()) if ordered else None
     try:
         packed = hand_over(stream=stream, max_version=capsule.VERSION)
@@ -177,8 +184,13 @@ def _receive(core: Core, x: Any, queue: Queue) -> tuple[Received, bool, bool]:
     return tensor, on_host if device == announced else _is_host(core, device), ordered
 
 
-def _refuse_lazy_values(x: object) -> None:
-    """PyTorch can leave a negation or conjugation undone, which DLPack cannot say."""
+def _require_own_bytes(x: Any) -> None:
+    """A torch tensor may wrap others, or leave a negation or conjugation undone. DLPack cannot say so."""
+    if not frameworks.has_bytes(x):
+        raise ExchangeError(
+            f"this {type(x).__name__} has no bytes of its own; import the plain tensor that it wraps, as a "
+            "DTensor's to_local() gives it"
+        )
     for flag, remedy in _LAZY_FLAGS:
         if (is_set := getattr(x, flag, None)) is not None and is_set() is True:
             raise ExchangeError(f"the tensor's bytes are not its values ({flag}); import its {remedy}()")

@@ -4,6 +4,7 @@ Invariants:
 
 - A consumer starts after all the work that we know of on the memory, unless it asks not to.
 - A consumer on the device becomes a guest of the lease, so maps and reuse wait for it.
+- A framework may go on to use the memory on other streams, so each export is shared with the frameworks.
 - We keep a consumer's stream only if it is known to stay valid. Any other may be destroyed as soon as the
   export returns, so a wait for the whole device stands in for it. Finalizers may not make that wait,
   so the next such export makes it for them.
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.dialect import UNORDERED
+from dnnl_mem.exchange import frameworks
 from dnnl_mem.layout.geometry import Shape, packed_strides
 from dnnl_mem.layout.host import Carrier
 from dnnl_mem.layout.region import Region
@@ -32,6 +34,18 @@ class Export(Carrier):
         self.role = "export"
         self.owner = owner
         core.holders.add(self)
+
+
+def share(core: Core, lease: Lease, named: object = None, on_device: bool = False) -> Export:
+    """A consumer's hold on memory that has been ordered for it. `named` is what names its queue."""
+    export = Export(core, lease)
+    ordering.share(
+        core.frameworks, lease, frameworks.queues_of_consumer(core.frameworks, named) if on_device else ()
+    )
+    # JAX gives no stream that we know.
+    is_unknown = not on_device or core.unknown_queues in (lease.block.guests or ())
+    ordering.show(core.frameworks, lease, export if is_unknown else None)
+    return export
 
 
 def strides_of(region: Region) -> Shape | None:
@@ -88,10 +102,12 @@ def _known_queue(core: Core, handle: int, default: int | None) -> Queue | None:
     if handle == service.handle and not service.closed:
         return service
     if handle == default:
-        serving = core.driver.dialect.stream_number(service.handle) == default
-        return service if serving else core.default_queue
+        return core.frameworks.default[0]
     for queue in core.queues.live():
         if queue.handle == handle and not (queue.borrowed and queue.closed):
+            return queue
+    for queue in core.frameworks.current():
+        if queue.borrowed and queue.handle == handle:
             return queue
     # Another engine's will do, and spares a wait for the device.
     return next((queue for queue in capturable(core.context) if queue.handle == handle), None)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dnnl_mem.core.handles import Operand
-from dnnl_mem.exchange import arrays, dlpack
-from dnnl_mem.exchange.handover import Export
+from dnnl_mem.exchange import arrays, dlpack, handover
 from dnnl_mem.layout.host import Array
 from dnnl_mem.runtime.lease import Holder, Lease
 
@@ -73,5 +72,6 @@ class Exchangeable(Operand):
     def _lend(self, name: str) -> dict[str, object]:
         core, region = self._locate()
         interface = arrays.device_interface(core, region, name)
-        self._lent = {**getattr(self, "_lent", {}), region.lease: Export(core, region.lease)}
+        export = handover.share(core, region.lease, interface, on_device=True)
+        self._lent = {**getattr(self, "_lent", {}), region.lease: export}
         return interface

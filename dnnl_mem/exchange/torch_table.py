@@ -4,7 +4,7 @@ Invariants:
 
 - The API's table checks nothing and orders nothing. So it serves only a producer whose `__dlpack__` we know,
   and only where that would simply agree. In every other case `__dlpack__` decides, and raises its own errors.
-- The table lends a description and no ownership. The caller holds the tensor and its storage.
+- The table lends a description and no ownership. The caller holds the tensor's storage.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import contextlib
 import ctypes
 import functools
 import sys
-import weakref
 from struct import Struct
 from typing import Any
 
@@ -38,8 +37,6 @@ _FUNCTIONS = Struct("PPPPP")
 # It keeps the GIL, and raises what the function has set. Declaring the arguments would only slow the call.
 _Function = ctypes.PYFUNCTYPE(ctypes.c_int)
 _Result = ctypes.c_uint64 * (capsule.TENSOR_BYTES // 8)
-
-_in_default_context: weakref.WeakKeyDictionary[Driver, bool] = weakref.WeakKeyDictionary()
 
 
 class Table:
@@ -77,7 +74,7 @@ class Table:
         # PyTorch exports only from its current device.
         if self._has_several_devices and device[1] != self._torch.accelerator.current_device_index():
             return False
-        if not (_in_default_context.get(driver) or _learn_context(driver)):
+        if not registry.shares_streams(driver):
             return False
         if self._current_stream(device[0], device[1], result):
             return False
@@ -107,14 +104,3 @@ def table_for(kind: type) -> Table | None:
             return Table(sys.modules["torch"], describe, current_stream) if describe else None
         address = older
     return None
-
-
-def _learn_context(driver: Driver) -> bool:
-    """Whether the driver is in PyTorch's context, the device's default. Each has its own default stream."""
-    if driver not in _in_default_context:
-        default = registry.open_device(driver.info.name, None)
-        try:
-            _in_default_context[driver] = default.native == driver.native
-        finally:
-            default.close()
-    return _in_default_context[driver]

@@ -16,8 +16,8 @@ def attach(device: torch.device | str | int | None = None) -> tuple[dm.Engine, d
 
     So by default the engine's work is in order with torch's on that stream, and maps see torch's kernels.
     `device` is a CPU, CUDA or XPU device; by default torch's current accelerator, else the CPU. Where an XPU
-    stream has no one command list to borrow, the service stream is our own, and all of the engine's streams
-    take turns with torch's by blocking. The caller owns the engine. Does not block. Raises `UnsupportedError`
+    stream has no one command list to borrow, the service stream is our own, and takes turns with torch's
+    by blocking. The caller owns the engine. Does not block. Raises `UnsupportedError`
     for another device, or for a SYCL library that we cannot call.
     """
     if device is None:
@@ -44,8 +44,5 @@ def _engine_on_xpu(current: torch.xpu.Stream) -> dm.Engine:
 
     context, device, commands = sycl.native_queue(current.sycl_queue)
     engine = dm.Engine.from_native("level_zero", context=context, device=device, owner=current)
-    if commands is None:
-        engine._follow(current.synchronize)
-    else:
-        engine._serve_on(commands, current)
+    engine._serve_on(commands, current)
     return engine

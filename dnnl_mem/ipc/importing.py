@@ -98,9 +98,9 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
             address = ipc.open(granted.kind, granted.mapped, granted.payload, descriptor)
             undo.callback(release, ipc.close, address)
             # From here an interrupt may leak the import, but cannot close it twice.
-            give_back = undo.pop_all().close
+            close = undo.pop_all().close
             lease = core.addresses.borrow(
-                address, granted.nbytes, granted.kind, Imported(key), give_back=give_back
+                address, granted.nbytes, granted.kind, Imported(key), give_back=lambda _: close()
             )[0]
             _imports[core.driver.native, key] = lease
             return lease

@@ -35,7 +35,8 @@ _QUICK_BYTES = 64 << 10
 _SPACE = (ctypes.c_char * (1 << 62)).from_address(0)
 MEMORY = memoryview(_SPACE).cast("B")
 """The whole address space, indexed by address. Never slice it; see `bytes_at`."""
-_WORDS = MEMORY.cast("Q")
+WORDS = MEMORY.cast("Q")
+"""The same in 8-byte words, indexed by an eighth of the address."""
 # Giving up the GIL costs more than a short copy. And `c_void_p` converts an integer fastest, a size too.
 _move_keeping_gil = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("memmove", ctypes.PyDLL(None)))
 
@@ -85,7 +86,7 @@ def bytes_at(address: int, nbytes: int) -> memoryview:
 
 def address_of(array: Array) -> int:
     # The data pointer follows the object header, as NumPy's C ABI fixes; `array.ctypes` takes 1.5 µs.
-    return _WORDS[(id(array) + _HEADER_BYTES) >> 3]
+    return WORDS[(id(array) + _HEADER_BYTES) >> 3]
 
 
 def move(dst: int, src: int, nbytes: int) -> None:
@@ -144,6 +145,11 @@ def contiguous(buffer: object, action: str) -> Array:
             f"{action} its base, or upload() it"
         )
     return array
+
+
+def holder_of(buffer: Any) -> object:
+    """What keeps a buffer's bytes in place. Unlike an array, it hides nothing from the collector."""
+    return buffer if isinstance(buffer, np.ndarray | np.generic) else memoryview(buffer)
 
 
 def is_write_protected(array: Array) -> bool:

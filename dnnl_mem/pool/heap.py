@@ -38,7 +38,7 @@ from dnnl_mem.pool.shortage import NotYourTurnError
 from dnnl_mem.runtime import backlog, cleanup, fork
 from dnnl_mem.runtime.lease import Block, Lease, Origin
 from dnnl_mem.runtime.locks import if_free
-from dnnl_mem.runtime.ordering import busy_guests
+from dnnl_mem.runtime.ordering import busy_guests, end_use
 from dnnl_mem.runtime.queue import Queue
 
 T = TypeVar("T")
@@ -252,7 +252,8 @@ class Heap:
         try:
             for block, _ in cache.pop_returned:
                 self._parked[block] = cache
-                if block.guests is None or not busy_guests(block) or block.size_class == DEDICATED:
+                is_unused = block.guests is None and block.reach is None
+                if is_unused or not end_use(block) or block.size_class == DEDICATED:
                     self._free(block, cache)
                 if not cache.returned:
                     break
@@ -365,9 +366,13 @@ class Heap:
         }
         pairs = {(cache, guest) for cache, guests in batch.values() for guest in guests if guest in busy}
         for cache, guest in [pair for pair in pairs if pair[0] in forced]:
-            with contextlib.suppress(CapturedError):
-                guest.wait() if cache.queue is None or cache.closed else cache.queue.inherit_from(guest)
-                pairs.remove((cache, guest))
+            # Staging has no queue, and its callers would rather go without than wait.
+            if cache.queue is not None:
+                with contextlib.suppress(CapturedError):
+                    guest.wait() if cache.closed else cache.queue.inherit_from(guest)
+                    pairs.remove((cache, guest))
+        for guest in {guest for _, guest in pairs}:
+            guest.watch_progress()
         for block, (cache, guests) in batch.items():
             if pairs.isdisjoint((cache, guest) for guest in guests):
                 self._free(block, cache)
@@ -428,6 +433,7 @@ def _release_after(reuse: Reuse, block: Block, cache: Cache) -> None:
 
 def _destroy(blocks: dict[int, tuple[Block, Cache]], reuse: Reuse) -> None:
     for block, cache in blocks.values():
+        end_use(block)
         _release_after(reuse, block, cache)
         block.on_drop = block.guests = None
     reuse.rebuild([])

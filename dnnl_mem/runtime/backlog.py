@@ -10,7 +10,7 @@ Invariants:
 - `_with_fences` lists just the backlogs that have fences or postponed jobs. An empty one would never be taken
   off, and would keep its context open.
 - A job for which no fence can be had is postponed, and never waited for. A captured queue gets its fence from
-  the first poll after the capture. The whole device has none, so its jobs pass with the next wait for it.
+  the first poll after the capture. A `WaitedBacklog` has none, so its jobs pass with the next wait for it.
 """
 
 from __future__ import annotations
@@ -189,24 +189,25 @@ class Backlog:
         self._update_list()
 
 
-class DeviceBacklog(Backlog):
-    """The progress of all queues in a context, which only a wait can tell."""
+class WaitedBacklog(Backlog):
+    """The progress of work that takes no event, so that only a wait can tell it, or perhaps a query."""
 
-    __slots__ = ("_spare_captures",)
+    __slots__ = ("_is_idle", "_wait")
 
-    def __init__(self, context: Context, spare_captures: Callable[[Context], None]) -> None:
-        """`spare_captures` raises `CapturedError` if a wait for the context is known to break a capture."""
+    def __init__(self, context: Context, wait: Callable[[], object], is_idle: Callable[[], bool]) -> None:
         super().__init__(context, 0)
-        self._spare_captures = spare_captures
+        self._wait = wait
+        self._is_idle = is_idle
 
     def synchronize(self, timeout: float | None, probing: bool = False) -> bool:
-        if timeout == 0:
-            return False
-        self._spare_captures(self.context)
         ticket = next(self.tickets)
         try:
-            if not self.handed_back:
-                self.context.driver.synchronize_device()
+            if self.handed_back:
+                pass
+            elif timeout != 0:
+                self._wait()
+            elif not self._is_idle():
+                return False
         except DeviceLostError:
             self.advance(ticket)
             raise
@@ -220,6 +221,18 @@ class DeviceBacklog(Backlog):
 
     def add_fence(self, job: Job | None = None) -> None:
         """There is no queue to record one on."""
+
+    def _fence_postponed(self, timeout: float = 0.0) -> None:
+        self.synchronize(0.0)
+
+
+class DeviceBacklog(WaitedBacklog):
+    """The progress of all queues in a context."""
+
+    __slots__ = ()
+
+    def __init__(self, context: Context, wait: Callable[[], object]) -> None:
+        super().__init__(context, wait, bool)
 
     def _fence_postponed(self, timeout: float = 0.0) -> None:
         """No wait will come on a closed engine, so ask a driver that can tell without one."""
@@ -271,7 +284,7 @@ def drain(context: Context) -> None:
     for backlog in _with_fences.copy():
         theirs = backlog.context
         if (
-            isinstance(backlog, DeviceBacklog)
+            isinstance(backlog, WaitedBacklog)
             and theirs.driver.traits.identity == identity
             and not theirs.forked
         ):

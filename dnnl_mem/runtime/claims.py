@@ -20,7 +20,7 @@ from typing import Protocol
 
 from dnnl_mem.errors import MapError
 from dnnl_mem.runtime import fork
-from dnnl_mem.runtime.context import Context
+from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.lease import Lease, check_awake
 
 _SCAN_LIMIT = 6
@@ -65,6 +65,10 @@ class Claim(Footprint):
     context: Context
     lease: Lease | None
     writing: bool
+
+    def finish(self) -> None:
+        """End the map, which the user has dropped."""
+        raise NotImplementedError
 
 
 class _Ranges:
@@ -147,10 +151,12 @@ class _Index:
 class Claims:
     """The open claims of all engines."""
 
-    __slots__ = ("__weakref__", "_added", "_closed", "_index", "_lock", "open")
+    __slots__ = ("__weakref__", "_added", "_closed", "_index", "_lock", "dropped", "open")
 
     def __init__(self) -> None:
         self.open: dict[Claim, None] = {}
+        # Those of them that were dropped at a moment when they could not be ended.
+        self.dropped: deque[Claim] = deque()
         self._index: _Index | None = None
         self._added = 0
         # Claims that have left `open` but not yet the index.
@@ -158,7 +164,18 @@ class Claims:
         self._lock = threading.RLock()
         fork.watch(self)
 
+    def finish_dropped(self) -> None:
+        """End the dropped maps. One that cannot be ended yet stays open, and goes on excluding others."""
+        for claim in self.dropped.copy():
+            with contextlib.suppress(ValueError):
+                if claim in self.open and not claim.context.forked:
+                    release(claim.finish)
+                if claim not in self.open:
+                    self.dropped.remove(claim)
+
     def add(self, claim: Claim) -> None:
+        if self.dropped:
+            self.finish_dropped()
         with self._lock:
             if (lease := claim.lease) is not None and lease.origin.suspect:
                 check_awake(lease)
@@ -173,6 +190,7 @@ class Claims:
 
     def between_maps(self, action: Callable[[list[Lease]], object]) -> None:
         """Call `action` with the leases that are mapped, while no other map can open."""
+        self.finish_dropped()
         with self._lock:
             action([lease for claim in self.open.copy() if (lease := claim.lease) is not None])
 
@@ -187,6 +205,8 @@ class Claims:
 
     def check(self, footprint: Footprint, writing: bool, action: str) -> None:
         """Raise if an open map excludes this access."""
+        if self.dropped:
+            self.finish_dropped()
         with self._lock:
             for claim in self.near(footprint, writing):
                 # One that another thread is closing has lost its detail, and seems larger than it was.

@@ -20,6 +20,8 @@ from typing import NamedTuple, Protocol
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.context import Context
+from dnnl_mem.runtime.frameworks import Reach
+from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.runtime.roster import Roster
 
@@ -49,6 +51,7 @@ class Block:
         "max_nbytes",
         "nbytes",
         "on_drop",
+        "reach",
         "reusable_for",
         "saved",
         "site",
@@ -73,6 +76,8 @@ class Block:
         self.reusable_for = 0
         # The queues other than home that have used it, each with the ticket of its last use.
         self.guests: dict[Queue, float] | None = None
+        # Set once a framework can reach it.
+        self.reach: Reach | None = None
         self.tag: str | None = None
         self.site: str | None = None
         self.saved: Saved | None = None
@@ -88,6 +93,18 @@ class Block:
         return self.address <= address and address + nbytes <= self.address + self.nbytes
 
 
+class Movable(Protocol):
+    """The owner of borrowed memory, if it can move its bytes while we hold it."""
+
+    nbytes: int
+    """All that it holds, of which a loan may be a small part."""
+
+    def in_place(self) -> bool: ...
+
+    def outlast(self, queue: Queue) -> None:
+        """Keep the bytes from being reused, if they are moved, until the queue's work so far has ended."""
+
+
 class Origin:
     """Where a lease's memory comes from, and on what terms: a pool's heap, or someone who lent it."""
 
@@ -97,12 +114,13 @@ class Origin:
         "context",
         "core",
         "door",
-        "guarded",
         "home",
         "host_accessible",
-        "in_place",
+        "keeper",
         "kind",
+        "lender",
         "maps_directly",
+        "movable",
         "owner",
         "pooled",
         "shareable",
@@ -121,13 +139,15 @@ class Origin:
         # A heap takes the memory back, and holds it until its guests have finished. If not, it is borrowed.
         self.pooled = pooled
         self.shareable = False
-        # What keeps borrowed memory valid, and whether a finalizer already holds that past the lease's end.
+        # What keeps borrowed memory valid: the user's objects, which may refer back to it, and our own hold
+        # on a framework's tensor, which does not.
         self.owner: object = None
-        self.guarded = False
+        self.lender: object = None
+        # Holds those past the lease's end, once there may be work that no queue keeps them for.
+        self.keeper: Keeper | None = None
         # The lease that borrowed memory lies in, if it is ours: another engine's, or an earlier loan.
         self.base: Lease | None = None
-        # Tells whether an owner that can move its bytes has left them in place.
-        self.in_place: Callable[[], bool] | None = None
+        self.movable: Movable | None = None
         # That of the pool which the memory sleeps with, also if it is borrowed from there.
         self.door: Door | None = None
         # Each use has more to check than that the lease is alive.

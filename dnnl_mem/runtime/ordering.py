@@ -11,23 +11,32 @@ Invariants:
    its lease or its work lasts, so the others find those guests by address, in any engine.
 6. A loan of memory that is already under a lease of ours is a use of that lease too.
 7. A use on a captured queue is a declared use, and the graph holds the lease.
+8. Every wait and every submission also obeys `frameworks`, which has the rules for undeclared work.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import TypeVarTuple
 
+from dnnl_mem.drivers.base import CapturedError, Kind
 from dnnl_mem.runtime import graphs, visits
 from dnnl_mem.runtime.block_index import BlockIndex
-from dnnl_mem.runtime.cleanup import Call, after
+from dnnl_mem.runtime.cleanup import after
 from dnnl_mem.runtime.context import Context
+from dnnl_mem.runtime.frameworks import Frameworks, Leader, Reach
+from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.lease import DECLARED, Block, Holder, Lease, check_awake
-from dnnl_mem.runtime.queue import Queue
+from dnnl_mem.runtime.queue import HostQueue, Queue
 
 _Arguments = TypeVarTuple("_Arguments")
+
+GiveBack = Callable[[object], object]
+"""Ends a loan with the driver. It is given the owner, which it must keep if it has to put that off."""
 
 # What an owner is taken to hold at least, since a small loan may be a slice of a large tensor.
 _OWNER_BYTES = 4 << 20
@@ -70,27 +79,41 @@ def users(lease: Lease) -> list[Queue]:
     return [queue for queue in dict.fromkeys(found) if queue is not None]
 
 
-def wait_for_others(lease: Lease, queue: Queue | None) -> None:
+def wait_for_others(lease: Lease, queue: Queue | None, writing: bool = False) -> None:
     """Block until the work on the lease's memory has ended, except for that on `queue`."""
-    origin = lease.origin
-    if lease.block.guests is not None or origin.home is not queue or not origin.pooled:
-        for user in users(lease):
+    origin, block = lease.origin, lease.block
+    if block.guests is not None or block.reach is not None or origin.home is not queue or not origin.pooled:
+        declared = users(lease)
+        for user in declared:
             if user is not queue:
                 user.wait()
+        for leader in _leaders(lease, writing):
+            if leader is not queue and leader not in declared:
+                leader.try_wait()
         _rely(lease, None)
 
 
-def wait_for_users(lease: Lease, queue: Queue | None = None) -> None:
+def wait_for_users(lease: Lease, queue: Queue | None = None, writing: bool = True) -> None:
     """Block until the work on the lease's memory, and all work on `queue`, has ended."""
-    wait_for_others(lease, queue)
+    wait_for_others(lease, queue, writing)
     if queue is not None:
         queue.wait()
 
 
-def wait_for_all(leases: Collection[Lease], others: Iterable[Queue] = ()) -> None:
+def wait_for_declared(lease: Lease, queue: Queue | None = None) -> None:
+    """`wait_for_users`, where the order against a framework's undeclared work is the user's."""
+    for user in dict.fromkeys([*users(lease), queue]):
+        if user is not None:
+            user.wait()
+    _rely(lease, None)
+
+
+def wait_for_all(leases: Collection[Lease], others: Iterable[Queue] = (), writing: bool = True) -> None:
     """`wait_for_users` of each lease, with one wait for each queue, those of `others` too."""
     for queue in dict.fromkeys([*others, *(user for lease in leases for user in users(lease))]):
         queue.wait()
+    for leader in dict.fromkeys(leader for lease in leases for leader in _leaders(lease, writing)):
+        leader.try_wait()
     for lease in leases:
         _rely(lease, None)
 
@@ -106,16 +129,39 @@ def wait_for_borrowers(address: int, nbytes: int) -> None:
 
 def order_after_users(follower: Queue, lease: Lease) -> None:
     """Order the follower's later work after the work on the lease's memory so far."""
-    for user in users(lease):
+    declared = users(lease)
+    for user in declared:
         follower.wait_for(user)
+    leaders = [each for each in _leaders(lease, False) if each is not follower and each not in declared]
+    _follow(follower.handle, follower.context, leaders)
     _rely(lease, follower.handle)
 
 
 def order_native_after_users(follower: int, lease: Lease) -> None:
     """The same for a native queue, which need only be valid during the call."""
-    for user in users(lease):
-        user.precede(follower, lease.origin.context.driver)
+    context, declared = lease.origin.context, users(lease)
+    for user in declared:
+        user.precede(follower, context.driver)
+    _follow(follower, context, [each for each in _leaders(lease, False) if each not in declared])
     _rely(lease, follower)
+
+
+def _leaders(lease: Lease, writing: bool) -> list[Leader]:
+    """The undeclared work of frameworks that an access to the lease's memory must follow."""
+    reach, base = lease.block.reach, lease.origin.base
+    found = [] if base is None else _leaders(base, writing)
+    if reach is not None:
+        if reach.shared:
+            reach.note(reach.frameworks.current())
+        found += reach.leaders(writing)
+    return found
+
+
+def _follow(follower: int, context: Context, leaders: Iterable[Leader]) -> None:
+    for leader in leaders:
+        if not leader.is_captured():
+            with contextlib.suppress(CapturedError):
+                leader.precede(follower, context.driver)
 
 
 def _rely(lease: Lease, follower: int | None) -> None:
@@ -130,7 +176,19 @@ def _rely(lease: Lease, follower: int | None) -> None:
 def submit(
     queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
 ) -> None:
-    """Call `work(queue.handle, *args)`, which queues work on the memory of `leases`."""
+    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first."""
+    if queue.is_service:
+        for lease in leases:
+            if lease.block.reach is not None or lease.origin.base is not None:
+                _submit_in_step(queue, leases, work, *args)
+                return
+    submit_ordered(queue, leases, work, *args)
+
+
+def submit_ordered(
+    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
+) -> None:
+    """`submit` for a caller that has waited for the frameworks, and will wait for this work."""
     try:
         visits.under_way.append(leases)
         for lease in leases:
@@ -142,6 +200,46 @@ def submit(
             work(queue.handle, *args)
     finally:
         visits.under_way.remove(leases)
+
+
+def _submit_in_step(
+    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
+) -> None:
+    followers = follow_frameworks(queue, leases, 1)
+    try:
+        submit_ordered(queue, leases, work, *args)
+    finally:
+        lead_frameworks(queue, followers)
+
+
+def follow_frameworks(queue: Queue, leases: Sequence[Lease], written: int) -> Iterable[Queue]:
+    """Order the service queue after the frameworks' work, and return the queues that must follow it in turn.
+
+    The coming work writes to the first `written` leases.
+    """
+    leaders: dict[Leader, None] = {}
+    followers: dict[Queue, None] = {}
+    if queue.is_service and not queue.is_captured():
+        for at, lease in enumerate(leases):
+            for each in _with_bases(lease):
+                if (reach := each.block.reach) is not None:
+                    if reach.shared:
+                        reach.note(current := reach.frameworks.current())
+                        followers.update(dict.fromkeys(current))
+                    for leader in reach.leaders(at < written):
+                        leaders[leader] = None
+                        if isinstance(leader, HostQueue):
+                            followers[leader] = None
+        leaders.pop(queue, None)
+        _follow(queue.handle, queue.context, leaders)
+    return followers
+
+
+def lead_frameworks(queue: Queue, followers: Iterable[Queue]) -> None:
+    for follower in followers:
+        if not follower.is_captured():
+            with contextlib.suppress(CapturedError):
+                follower.wait_for(queue)
 
 
 def zero(queue: Queue, lease: Lease, address: int, nbytes: int) -> None:
@@ -167,6 +265,15 @@ def _submit_as_guest(
             raise
     if queue.context.driver.traits.host_only:
         queue.backlog.advance(next(queue.backlog.tickets))
+    else:
+        outlast(queue, leases)
+
+
+def outlast(queue: Queue, leases: Iterable[Lease]) -> None:
+    """Keep owners that move their bytes from reusing the old ones under the work on a user's queue."""
+    for lease in leases:
+        if (movable := lease.origin.movable) is not None and not (queue.is_service or queue.is_captured()):
+            movable.outlast(queue)
 
 
 def declare(queue: Queue, lease: Lease, ordered: bool = False) -> None:
@@ -179,8 +286,54 @@ def declare(queue: Queue, lease: Lease, ordered: bool = False) -> None:
             _admit(queue, each, ordered)
     if queue.is_captured():
         queue.keep_in_graph(lease)
-    if not (lease.origin.pooled or lease.origin.guarded):
-        guard(lease)
+    guard(lease)
+
+
+def share(frameworks: Frameworks, lease: Lease, queues: Iterable[Queue] = ()) -> None:
+    """Note that a framework may have the memory as a tensor, and use it on `queues` as well."""
+    # A device's work on pageable memory has ended when the call that asked for it returns.
+    if frameworks.has_queues or queues:
+        for each in _with_bases(lease):
+            if each.origin.kind is not Kind.UNKNOWN:
+                reach = _reach(frameworks, each)
+                reach.shared = True
+                reach.note((*frameworks.current(), *queues))
+
+
+def show(frameworks: Frameworks, lease: Lease, holder: object = None) -> None:
+    """Note that a framework may be using the memory, which one that only reads does while `holder` lives."""
+    for each in _with_bases(lease):
+        reach = _reach(frameworks, each)
+        reach.note_export(holder)
+        if frameworks.has_queues and each.origin.kind is not Kind.UNKNOWN:
+            reach.note(frameworks.current())
+            guard(each)
+
+
+def begin_direct_map(frameworks: Frameworks, lease: Lease) -> None:
+    if frameworks.has_queues:
+        show(frameworks, lease)
+
+
+def end_direct_map(frameworks: Frameworks, lease: Lease, queue: Queue, holder: object) -> None:
+    """A framework may still be reading the array. On a stream of the user's, that only delays reuse."""
+    if not queue.is_service:
+        begin_direct_map(frameworks, lease)
+    elif frameworks.has_queues or frameworks.readers():
+        show(frameworks, lease, holder)
+        for each in _with_bases(lease):
+            if (reach := each.block.reach) is not None and not reach.shared:
+                reach.note_unmap(queue)
+
+
+def end_use(block: Block) -> list[Queue]:
+    """The lease has died, so only the work so far can use the block. Return the queues that may have some."""
+    reach, block.reach = block.reach, None
+    queues = [queue for queue, ticket in (block.guests or {}).copy().items() if ticket == DECLARED]
+    if reach is not None and (reach.shared or reach.queues):
+        queues += [*reach.queues, *reach.frameworks.current()]
+    block.guests = (block.guests or {}) | {queue: next(queue.backlog.tickets) for queue in queues}
+    return busy_guests(block)
 
 
 def declare_all(queue: Queue, leases: Sequence[Lease]) -> None:
@@ -197,20 +350,46 @@ def graph_holders() -> list[Holder]:
     return [_GraphHold(each) for lease in leases for each in _with_bases(lease)]
 
 
-def guard(lease: Lease, give_back: Sequence[Call] = ()) -> None:
+def guard(lease: Lease, give_back: Sequence[GiveBack] = ()) -> None:
     """Once a borrowed lease and all work on its memory have ended, make those calls, and drop the owner."""
     origin = lease.origin
-    origin.guarded = True
-    origin.context.finalize(lease, _end_loan, origin.context, lease.block, origin.owner, give_back)
+    if not origin.pooled and origin.keeper is None:
+        lenders = [each.origin.lender for each in _with_bases(lease)]
+        users = partial(_last_users, lease.block, bool(give_back))
+        end = partial(_end_loan, origin.context, users, lenders, give_back)
+        origin.keeper = Keeper(origin.context, origin.owner, end, users)
 
 
-def _end_loan(context: Context, block: Block, owner: object, give_back: Sequence[Call]) -> None:
+def _last_users(block: Block, taken_away: bool) -> list[Queue]:
     queues = busy_guests(block)
+    # A framework orders the reuse of its own memory, but not that of memory which we have passed on.
+    if (reach := block.reach) is not None and (taken_away or reach.exports is not None):
+        queues += [*reach.queues]
     for other in _borrowed.overlapping(block.address, block.nbytes):
         # A declared use has a guard of its own, and matters here only if we take the memory away.
         guests = (other.guests or {}).copy()
-        queues += [queue for queue in busy_guests(other) if give_back or guests.get(queue) != DECLARED]
-    after(context, queues, [owner, block].clear, give_back)
+        queues += [queue for queue in busy_guests(other) if taken_away or guests.get(queue) != DECLARED]
+    return queues
+
+
+def _end_loan(
+    context: Context,
+    users: Callable[[], list[Queue]],
+    lenders: object,
+    give_back: Sequence[GiveBack],
+    owner: object,
+) -> None:
+    after(context, users(), [owner, lenders, users].clear, [partial(call, owner) for call in give_back])
+
+
+def _reach(frameworks: Frameworks, lease: Lease) -> Reach:
+    block = lease.block
+    if block.reach is None:
+        with _opening_guest_list:
+            if block.reach is None:
+                block.mark_noted()
+                block.reach = Reach(frameworks)
+    return block.reach
 
 
 def _with_bases(lease: Lease) -> list[Lease]:
@@ -269,9 +448,16 @@ def _note_submitted(queue: Queue, leases: Sequence[Lease], visited: list[Lease])
     for lease in visited:
         _guest_list(lease)[queue] = ticket
     for lease in leases:
-        if not lease.origin.pooled:
-            owner, block = lease.origin.owner, lease.block
-            queue.keep((owner, block), 0 if owner is None else max(block.nbytes, _OWNER_BYTES))
+        if not (origin := lease.origin).pooled:
+            queue.keep((origin.owner, origin.lender, lease.block), _weight(lease))
+
+
+def _weight(loan: Lease) -> int:
+    """The bytes that keeping a loan's owner ties up."""
+    origin = loan.origin
+    if origin.movable is not None:
+        return origin.movable.nbytes
+    return 0 if origin.owner is None and origin.lender is None else max(loan.block.nbytes, _OWNER_BYTES)
 
 
 def _unlock_in_child() -> None:

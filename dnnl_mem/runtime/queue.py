@@ -12,17 +12,21 @@ import contextlib
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from dnnl_mem.drivers.base import CapturedError, Driver, Priority
 from dnnl_mem.runtime import fork, graphs
-from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, DeviceBacklog, Job
+from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, DeviceBacklog, Job, WaitedBacklog
 from dnnl_mem.runtime.cleanup import after
 from dnnl_mem.runtime.context import Context, release
+from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.roster import Roster
 
 # A queue that nobody waits for still lets go of what it keeps, after this many objects or bytes.
 _FENCE_OBJECTS = 64
 _FENCE_BYTES = 8 << 20
+
+_Queue = TypeVar("_Queue", bound="Queue")
 
 _capturable: Roster[Queue] = Roster()
 
@@ -40,10 +44,10 @@ class Queue:
         "context",
         "exposed",
         "feeds_graph",
-        "hand_back",
         "handle",
         "is_captured",
         "is_service",
+        "keeper",
         "lock",
         "peers",
     )
@@ -65,8 +69,8 @@ class Queue:
         # Its stream is closed or gone; only memory that it has touched still refers to it.
         self.closed = False
         self.backlog = Backlog(self.context, handle)
-        # Tells the driver, once, that a borrowed queue is no longer ours.
-        self.hand_back: Callable[[], object] = lambda: None
+        # Has a borrowed queue's owner, and tells the driver when the queue is no longer ours.
+        self.keeper: Keeper | None = None
         # Held while this queue is made a guest and its work is submitted.
         self.lock = threading.RLock()
         self._unchecked = 0
@@ -147,6 +151,11 @@ class Queue:
         elif not self.backlog.handed_back:
             order_native(ours, self.handle, driver, follower, for_reuse)
 
+    def keep_owner(self, owner: object) -> None:
+        """Keep what makes a borrowed queue valid, until it is handed back."""
+        assert self.keeper is not None
+        self.keeper.keep(owner)
+
     def leave(self) -> None:
         """Never touch the native queue again."""
         self.is_captured = bool
@@ -156,6 +165,11 @@ class Queue:
         """Nobody will wait for this queue again, so have a fence let go of what it keeps."""
         if self.backlog.kept:
             after(self.context, [self], lambda: None)
+
+    def watch_progress(self) -> None:
+        """Have a fence show when the work so far has ended, if others may keep the queue busy for ever."""
+        if self.exposed and not self.backlog.fences:
+            release(self.backlog.add_fence)
 
     def keep(self, keepalive: object, weight: int = 0) -> None:
         """Hold `keepalive`, which ties up `weight` bytes, until the work so far has ended."""
@@ -187,7 +201,7 @@ class UnknownQueues(Queue):
     def __init__(self, peers: Queues) -> None:
         super().__init__(peers, 0, borrowed=True)
         self.exposed = True
-        self.backlog = DeviceBacklog(self.context, _spare_captures)
+        self.backlog = DeviceBacklog(self.context, partial(_wait_for_device, self.context))
 
     def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
         """They cannot be ordered. Whoever hands memory to them orders or waits for its users."""
@@ -203,6 +217,44 @@ class UnknownQueues(Queue):
             self.try_wait()
 
 
+class HostQueue(Queue):
+    """A framework's queue that takes none of our events, so that the host keeps the order, by waiting."""
+
+    __slots__ = ()
+
+    def __init__(self, peers: Queues, wait: Callable[[], object], is_idle: Callable[[], bool]) -> None:
+        super().__init__(peers, 0, borrowed=True)
+        self.exposed = True
+        self.backlog = WaitedBacklog(self.context, wait, is_idle)
+
+    def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
+        other.wait()
+
+    def precede(self, follower: int, driver: Driver, for_reuse: bool = False) -> None:
+        self.wait()
+
+
+class Relay(Queue):
+    """A queue of ours that follows a framework's, which may be destroyed once the present call has ended."""
+
+    __slots__ = ("followed",)
+
+    followed: int
+
+    def catch_up(self) -> bool:
+        """Follow the framework's work so far, unless that is being captured."""
+        driver = self.context.driver
+        try:
+            order_native(driver, self.followed, driver, self.handle)
+        except CapturedError:
+            return False
+        return True
+
+    def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
+        """Order the framework's own queue. Only for the call that has caught up with it."""
+        other.precede(self.followed, self.context.driver)
+
+
 class Queues:
     """The live queues of one engine."""
 
@@ -215,25 +267,34 @@ class Queues:
     def live(self) -> list[Queue]:
         return [queue for queue in self._roster if not queue.backlog.handed_back]
 
+    def created(self, handle: int) -> Queue | None:
+        """The queue of ours that has this handle."""
+        return next((queue for queue in self._roster if queue.handle == handle and not queue.borrowed), None)
+
     def create(self, priority: Priority = Priority.NORMAL) -> Queue:
-        driver = self.context.driver
-        queue = Queue(self, driver.create_stream(priority), borrowed=False)
-        destroy = partial(driver.destroy_stream, queue.handle)
-        self.context.finalize(queue, after, self.context, [queue.backlog], lambda: None, [destroy])
-        self._roster.add(queue)
-        return queue
+        return self._own(Queue(self, self.context.driver.create_stream(priority), borrowed=False))
+
+    def relay(self, followed: int) -> Relay:
+        relay = self._own(Relay(self, self.context.driver.create_stream(), borrowed=False))
+        relay.followed, relay.exposed = followed, True
+        return relay
 
     def borrow(self, handle: int, owner: object = None) -> Queue:
         """A queue over someone's native one. A handle that is one of ours gives that queue."""
-        for queue in self._roster:
-            if queue.handle == handle and not queue.borrowed:
-                return queue
+        if (ours := self.created(handle)) is not None:
+            return ours
         self.context.driver.adopt_stream(handle)
         queue = Queue(self, handle, borrowed=True)
         queue.expose()
         with contextlib.suppress(CapturedError):
             queue.borrowed_in = queue.graph()
-        queue.hand_back = self.context.finalize(queue, _hand_back, queue.backlog, owner)
+        queue.keeper = Keeper(self.context, owner, partial(_hand_back, queue.backlog))
+        self._roster.add(queue)
+        return queue
+
+    def _own(self, queue: _Queue) -> _Queue:
+        destroy = partial(self.context.driver.destroy_stream, queue.handle)
+        self.context.finalize(queue, after, self.context, [queue.backlog], lambda: None, [destroy])
         self._roster.add(queue)
         return queue
 
@@ -272,6 +333,7 @@ def capturable(context: Context) -> list[Queue]:
     ]
 
 
-def _spare_captures(context: Context) -> None:
+def _wait_for_device(context: Context) -> None:
     for queue in capturable(context):
         queue.refuse_capture("wait for the whole device, as memory exported to an unknown stream needs")
+    context.driver.synchronize_device()

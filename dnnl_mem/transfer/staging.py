@@ -4,15 +4,16 @@ Invariants:
 
 - A staging block that has been dropped is idle: whoever queues work on one keeps its lease until that
   work has ended. So these heaps have no home queue, and any queue may use any block.
-- But a mapped array lies in staging, and a framework may read it asynchronously. So the queues that use the
-  mapped memory are the block's guests, and whoever takes it next looks whether they are idle.
+- But a mapped array lies in staging, and a framework may read it asynchronously. So the frameworks' queues,
+  and those that use the mapped memory, are the block's guests. Whoever takes it next looks whether they are
+  idle, and takes another block if not.
 - Running out is no error. Callers then go without, more slowly.
 - The pipeline has its own share, so that open maps cannot starve it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 
 from dnnl_mem.drivers.base import Kind
@@ -21,6 +22,7 @@ from dnnl_mem.pool.heap import Heap
 from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.pool.outlet import Outlet, open_outlet
 from dnnl_mem.pool.policy import MIB, Policy, Provider
+from dnnl_mem.runtime import ordering
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import DECLARED, Lease
 from dnnl_mem.runtime.queue import Queue
@@ -95,9 +97,11 @@ class Staging:
         return self._new_heap(outlet.heap.provider.ledger, Policy(max_poolable=0)).take(nbytes)
 
 
-def note_readers(staged: Lease, queues: Iterable[Queue]) -> None:
-    """Foreign work on these queues may read the block until they are next idle after its drop."""
+def note_readers(staged: Lease, queues: Collection[Queue], mapped: Lease) -> None:
+    """Foreign work on these queues, and on the mapped memory's, may read the block until after its drop."""
     # Unlike other notes, this one leaves the block quick to take again: `Staging.take` deals with it.
+    if mapped.block.guests is not None or not mapped.origin.pooled or mapped.origin.home not in queues:
+        queues = (*queues, *ordering.users(mapped))
     readers = {queue: DECLARED for queue in queues if not (queue.borrowed and queue.closed)}
     block = staged.block
     block.guests = readers if block.guests is None else block.guests | readers

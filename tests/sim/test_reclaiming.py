@@ -193,7 +193,7 @@ def test_a_backlog_that_another_thread_empties_does_not_keep_its_engine_open(sim
     backlog = sim_engine.service_stream._queue.backlog
     add = backlog.add_fence
     if whole_device:
-        backlog = DeviceBacklog(backlog.context, lambda context: None)
+        backlog = DeviceBacklog(backlog.context, lambda: None)
         add = backlog.notify
     for _ in at_each_line_of_a_backlog(backlog.wait, lambda: add(Job(list))):
         assert (backlog in _with_fences) == bool(backlog.fences or backlog.postponed)

@@ -74,15 +74,15 @@ def test_a_second_unmap_makes_no_call(sim, table):
     assert not traffic.calls
 
 
-def test_a_finalizer_never_copies(sim, table):
+def test_a_dropped_map_is_copied_back_once(sim, table):
     mapping = table.map(access="read_write")
     mapping.array[:] = 0
     with watch(sim) as traffic, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         del mapping
     assert len(caught) == 1
-    assert traffic.calls["copy"] == 0
-    assert_holds(table.storage, noise(256 * KIB))
+    assert traffic.moved == (0, 256 * KIB)
+    assert_holds(table.storage, 0)
 
 
 @pytest.mark.parametrize("nbytes", [1, 100_000, 21 * MIB + 5])
