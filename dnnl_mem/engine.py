@@ -288,8 +288,7 @@ class Engine(EngineHandle, Unique):
         queue = core.service if stream is None else queue_of(core, stream)
         queue.refuse_capture("copy from a host array")
         view = self.empty(source.shape, dtype, kind, stream=stream, pool=pool, tag=tag)
-        core.addresses.wait_for_array(source)
-        core.mover.upload(queue, view._region, source)
+        core.addresses.wait_for_array(source, core.mover.upload, queue, view._region, source)
         return view
 
     def from_dlpack(self, x: dlpack.Producer | CapsuleType, *, stream: Stream | None = None) -> TensorView:

@@ -162,11 +162,12 @@ class Stream(StreamHandle, Unique):
     def copy(
         self, dst: MemoryStorage | TensorView | HostData, src: MemoryStorage | TensorView | HostData
     ) -> None:
-        """Copy between storages, views, NumPy arrays and buffers, of equal size. It never casts.
+        """Do `dst[...] = src` between storages, views, NumPy arrays and buffers. It never casts.
 
-        Between storages and views of this engine the copy is queued, and blocks only if it is strided
-        and no kernel serves; they may not overlap. A host array is filled, or free to reuse, on return;
-        small uploads are snapshots that do not block. A copy to or from another engine blocks.
+        The source is broadcast, and may overlap the destination; bare bytes need equal sizes. Between
+        storages and views of this engine the copy is queued, and blocks only if it is strided and no kernel
+        serves. A host array is filled, or free to reuse, on return; small uploads are snapshots that do not
+        block. A copy to or from another engine blocks.
         """
         queue = self._open_queue()
         if (
@@ -189,7 +190,7 @@ class Stream(StreamHandle, Unique):
     ) -> None:
         """Do `dst[dst_rows] = src[src_rows]` between views or NumPy arrays, moving only those rows.
 
-        `None` means all rows. Indices follow NumPy's rules, and none may be repeated in `dst_rows`.
+        `None` means all rows. Indices follow NumPy's rules, so the last wins where `dst_rows` repeats a row.
         It blocks when `copy` would.
         """
         queue = self._open_queue()

@@ -16,9 +16,9 @@ from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array, Indices
-from dnnl_mem.layout.indices import check_rows
+from dnnl_mem.layout.indices import check_rows, refuse_repeats
 from dnnl_mem.layout.region import Region
-from dnnl_mem.map_manager import Mapping, writes
+from dnnl_mem.map_manager import Mapping
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.runtime.lease import Span
 
@@ -172,10 +172,13 @@ class TensorView(Exchangeable):
     ) -> Mapping:
         """Map `view[indices]` as one packed array, moving only those rows; otherwise like `map`.
 
-        Indices follow NumPy's rules. In a writing map none may be repeated.
+        Indices follow NumPy's rules. A `read_write` map refuses a repeated row, because it could lose an
+        edit; in a `discard` map the last copy wins.
         """
         region = self._region
-        rows = check_rows(indices, region.shape, writes(access), "indices")
+        rows = check_rows(indices, region.shape, "indices")
+        if access == "read_write":
+            refuse_repeats(rows.ravel())
         return self._map(region.select(rows.ravel()), rows.shape + region.shape[1:], access, stream, after)
 
     def download(

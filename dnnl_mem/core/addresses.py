@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from dnnl_mem.layout import host
 from dnnl_mem.layout.host import Array
 from dnnl_mem.pool import pools, territory
 from dnnl_mem.pool.pools import Pools
-from dnnl_mem.runtime import ordering
+from dnnl_mem.runtime import ordering, visits
 from dnnl_mem.runtime.block_index import BlockIndex
 from dnnl_mem.runtime.lease import Door, Lease, Origin, Span, check_awake, lend
 from dnnl_mem.runtime.queue import Queue
@@ -44,16 +45,24 @@ class Addresses:
         return lease if lease is not None and lease.origin.context is self._context else None
 
     @staticmethod
-    def wait_for_array(array: Array) -> int:
-        """Wait for any engine's work on a plain array, which may be ours or wrapped; return its address."""
-        address = host.address_of(array)
+    def wait_for_array(array: Array, use: Callable[..., Any] = bool, *args: object) -> Any:
+        """Wait for any engine's work on a plain array, which may be ours or wrapped; return `use(*args)`.
+
+        If the array lies in a pool, that pool does not sleep until `use` has ended.
+        """
         if ordering.any_borrowers() and array.size:
             low, high = np.lib.array_utils.byte_bounds(array)
             ordering.wait_for_borrowers(low, high - low)
-        if (lease := pools.find(address)) is not None:
+        if (lease := pools.find(host.address_of(array))) is None:
+            return use(*args)
+        visit = visits.Visit((lease,).__iter__)
+        try:
+            visits.under_way.append(visit)
             check_awake(lease)
             ordering.wait_for_users(lease)
-        return address
+            return use(*args)
+        finally:
+            visits.under_way.remove(visit)
 
     def null(self, kind: Kind = Kind.UNKNOWN) -> Span:
         return self.borrow(0, 0, kind)

@@ -1,6 +1,11 @@
 """The rules of `copy`: which operands go together, and which way they travel.
 
-Every refusal comes before anything moves.
+Invariants:
+
+- A copy is NumPy's assignment without its casts. The source is broadcast, and is read as it was before the
+  call, even where it overlaps the destination.
+- Every refusal comes before the destination changes.
+- A plain array is touched only inside `wait_for_array`, because it may lie in a pool that can sleep.
 """
 
 from __future__ import annotations
@@ -16,6 +21,7 @@ from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.dtypes import DType
+from dnnl_mem.layout.geometry import Shape, broadcast, broadcasts, packed_like, packed_strides, reach
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.indices import Rows, check_rows
 from dnnl_mem.layout.region import Region
@@ -24,48 +30,51 @@ from dnnl_mem.pool.state import pool_of
 from dnnl_mem.runtime import ordering, visits
 from dnnl_mem.runtime.lease import Span, check_awake
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.transfer.mover import copy_through_host
+from dnnl_mem.transfer.mover import apart_from, copy_through_host
+
+_Side = Region | Array
 
 
-def copy(
-    core: Core,
-    queue: Queue,
-    dst: object,
-    src: object,
-    dst_rows: Rows | None = None,
-    src_rows: Rows | None = None,
-) -> None:
-    """Copy between any two operands or host arrays. Only an operand may have rows."""
+def copy(core: Core, queue: Queue, dst: object, src: object) -> None:
+    """Copy between any two operands or host arrays."""
     if isinstance(dst, Operand) and isinstance(src, Operand):
-        _between_operands(core, queue, dst, src, dst_rows, src_rows)
+        _between_regions(core, queue, dst._locate(), dst._typed, src._locate(), src._typed)
     elif isinstance(dst, Operand):
-        upload(core, queue, _own_region(core, dst, dst_rows), dst._typed, src)
+        upload(core, queue, _own_region(core, dst), dst._typed, src)
     elif isinstance(src, Operand):
-        download(core, queue, dst, _own_region(core, src, src_rows), src._typed)
+        download(core, queue, dst, _own_region(core, src), src._typed)
     else:
-        queue.refuse_capture("copy between host arrays")
-        _between_arrays(core, dst, src)
+        _between_arrays(core, queue, dst, src)
 
 
 def copy_rows(core: Core, queue: Queue, dst: object, src: object, dst_rows: object, src_rows: object) -> None:
     if any(isinstance(side, Operand) and not side._typed for side in (dst, src)):
         raise TypeError("a storage has no rows; give copy_rows a storage.view(dtype, shape)")
-    target = dst if isinstance(dst, Operand) else _writable_array(dst)[0]
-    source = src if isinstance(src, Operand) else host.as_array(src, "src")[0]
-    written, read = (
-        _rows_of(target, dst_rows, True, "dst_rows"),
-        _rows_of(source, src_rows, False, "src_rows"),
-    )
-    if read is not None and not isinstance(source, Operand):
-        core.addresses.wait_for_array(source)
-        source, read = reclaiming(partial(source.__getitem__, read)), None
-    if written is None or isinstance(target, Operand):
-        copy(core, queue, target, source, written, read)
+    table = dst._locate()[1] if isinstance(dst, Operand) else _writable_array(dst)[0]
+    source = src._locate()[1] if isinstance(src, Operand) else host.as_array(src, "src")[0]
+    written, shape = _rows_of(table, dst_rows, "dst_rows")
+    read, src_shape = _rows_of(source, src_rows, "src_rows")
+    _require_assignable(table.dtype, shape, source.dtype, src_shape)
+    owners = [core_of(side.lease) for side in (table, source) if isinstance(side, Region)]
+    if owners and core not in owners:
+        require_same_engine(core, owners[0])
+    if read is None:
+        pass
+    elif isinstance(source, Region):
+        source = source.select(read)
     else:
-        rows = new_array((len(written), *target.shape[1:]), target.dtype)
-        copy(core, queue, rows, source, None, read)
-        core.addresses.wait_for_array(target)
-        target[written] = rows
+        source = core.addresses.wait_for_array(source, reclaiming, partial(source.__getitem__, read))
+    if written is None:
+        target = table
+    elif isinstance(table, Region):
+        target = table.select(written)
+    else:
+        target = new_array((len(written), *table.shape[1:]), table.dtype)
+    if src_shape != shape or source.shape != target.shape:
+        source = _spread(core, queue, target, shape, source, src_shape)
+    _between_sides(core, queue, target, source)
+    if written is not None and not isinstance(table, Region):
+        core.addresses.wait_for_array(table, table.__setitem__, written, target)
 
 
 def duplicate(engine: EngineHandle, core: Core, source: Region) -> Span:
@@ -81,22 +90,63 @@ def duplicate(engine: EngineHandle, core: Core, source: Region) -> Span:
     )
 
 
-def _rows_of(side: Operand | Array, indices: object, writing: bool, name: str) -> Rows | None:
+def _rows_of(side: _Side, indices: object, name: str) -> tuple[Rows | None, Shape]:
+    """The rows as one list, and the shape that NumPy gives `side[indices]`."""
     if indices is None:
-        return None
-    rows = check_rows(
-        indices, (side._locate()[1] if isinstance(side, Operand) else side).shape, writing, name
-    )
-    if rows.ndim != 1:
-        raise InvalidArgumentError("dst_rows and src_rows must be one-dimensional; ravel() them")
-    return rows
+        return None, side.shape
+    rows = check_rows(indices, side.shape, name)
+    return rows.ravel(), rows.shape + side.shape[1:]
 
 
-def _own_region(core: Core, operand: Operand, rows: Rows | None) -> Region:
+def _spread(core: Core, queue: Queue, dst: _Side, shape: Shape, src: _Side, src_shape: Shape) -> _Side:
+    """Take the source as `src_shape`, broadcast that to `shape`, and list its rows as `dst` does."""
+    if not isinstance(src, Region):
+        listing = partial(broadcast(src.reshape(src_shape), shape).reshape, dst.shape)
+        listed: Array = core.addresses.wait_for_array(src, reclaiming, listing)
+        return listed
+    if isinstance(dst, Region):
+        core_of(dst.lease).check_access(dst, True, "copy into")
+    core_of(src.lease).check_access(src, False, "copy from")
+
+    def reshaped(region: Region, extents: Shape) -> Region:
+        if region.rows is None and region.shape == extents:
+            return region
+        if not region.dense:
+            region = _to_scratch(core, queue, dst, region, packed_strides(region.shape, src.dtype.itemsize))
+        return region.retyped(src.dtype, extents)
+
+    return reshaped(reshaped(src, src_shape).broadcast(shape), dst.shape)
+
+
+def _to_scratch(core: Core, queue: Queue, dst: _Side, src: Region, strides: Shape) -> Region:
+    """The source's elements, packed with `strides` into new memory of their engine, on their way to `dst`."""
+    owner, origin = core_of(src.lease), src.lease.origin
+    if not (isinstance(dst, Region) and core_of(dst.lease) is owner and dst.dtype == src.dtype):
+        # Such a copy blocks, and sees all work on its source.
+        queue.refuse_capture("make a copy that has to pass through the host")
+        queue = queue if owner is core else owner.service
+        ordering.order_after_users(queue, src.lease)
+    # The source's own pool is the second choice, because a limit that fits its blocks leaves no room.
+    pool = owner.default_pool
+    if pool.door.is_shut:
+        pool = pool_of(origin) or pool
+    kind = Kind.HOST if origin.kind in (Kind.HOST, Kind.UNKNOWN) else Kind.DEVICE
+    try:
+        lease, address, _, _ = owner.allocate(src.nbytes, kind, pool, queue)
+    finally:
+        if pool.closed or owner.context.engine_closed:
+            pool.retire()
+    low, _ = reach(src.shape, strides, src.dtype.itemsize)
+    scratch = Region(lease, address - low, False, src.dtype, src.shape, strides)
+    owner.mover.copy(queue, scratch, src)
+    return scratch
+
+
+def _own_region(core: Core, operand: Operand) -> Region:
     owner, region = operand._locate()
     if owner is not core:
         require_same_engine(core, owner)
-    return region if rows is None else region.select(rows)
+    return region
 
 
 def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: object) -> None:
@@ -104,16 +154,18 @@ def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: object) -> 
     if queue.is_captured():
         queue.refuse_capture("copy from a host array")
     if type(data) is np.ndarray and _is_clean_match(data, dst, typed):
-        core.mover.upload_packed(queue, dst, data, core.addresses.wait_for_array(data))
+        send = core.mover.upload if dst.lease.origin.host_accessible else core.mover.upload_packed
+        core.addresses.wait_for_array(data, send, queue, dst, data)
         return
     array, array_typed = host.as_array(data, "src")
     _require_match(dst, array, typed and array_typed)
-    core.addresses.wait_for_array(array)
     if not typed:
         dst = dst.retyped(dtypes.native(array.dtype), array.shape)
     elif not array_typed:
-        array = _reinterpret(array, dst.dtype, dst.shape)
-    core.mover.upload(queue, dst, array)
+        array = core.addresses.wait_for_array(array, _reinterpret, array, dst.dtype, dst.shape)
+    elif array.shape != dst.shape:
+        array = broadcast(array, dst.shape)
+    core.addresses.wait_for_array(array, core.mover.upload, queue, dst, array)
 
 
 def download(
@@ -135,21 +187,26 @@ def download(
         _download_past_users(core, queue, data, src, typed, name)
         return
     if type(data) is np.ndarray and _is_clean_match(data, src, typed) and data.flags.writeable:
-        core.addresses.wait_for_array(data)
-        core.mover.download_packed(queue, data, src)
+        fetch = core.mover.download if src.lease.origin.host_accessible else core.mover.download_packed
+        core.addresses.wait_for_array(data, fetch, queue, data, src)
         return
     array, array_typed = _writable_array(data, name)
     _require_match(array, src, typed and array_typed)
-    core.addresses.wait_for_array(array)
     if not typed:
         src = src.retyped(dtypes.native(array.dtype), array.shape)
     elif not array_typed:
-        target = _reinterpret(array, src.dtype, src.shape)
-        core.mover.download(queue, target, src)
-        if not array.flags.c_contiguous:
-            array[...] = _reinterpret(target, array.dtype, array.shape)
+        core.addresses.wait_for_array(array, _download_bytes, core, queue, array, src)
         return
-    core.mover.download(queue, array, src)
+    elif array.shape != src.shape:
+        src = src.broadcast(array.shape)
+    core.addresses.wait_for_array(array, core.mover.download, queue, array, src)
+
+
+def _download_bytes(core: Core, queue: Queue, array: Array, src: Region) -> None:
+    target = _reinterpret(array, src.dtype, src.shape)
+    core.mover.download(queue, target, src)
+    if not array.flags.c_contiguous:
+        array[...] = _reinterpret(target, array.dtype, array.shape)
 
 
 def _download_past_users(core: Core, queue: Queue, data: object, src: Region, typed: bool, name: str) -> None:
@@ -165,38 +222,59 @@ def _download_past_users(core: Core, queue: Queue, data: object, src: Region, ty
         visits.under_way.remove((src.lease,))
 
 
-def _between_arrays(core: Core, dst: object, src: object) -> None:
+def _between_sides(core: Core, queue: Queue, dst: _Side, src: _Side) -> None:
+    if isinstance(dst, Region) and isinstance(src, Region):
+        _between_regions(core, queue, (core_of(dst.lease), dst), True, (core_of(src.lease), src), True)
+    elif isinstance(dst, Region):
+        upload(core, queue, dst, True, src)
+    elif isinstance(src, Region):
+        download(core, queue, dst, src, True)
+    else:
+        _between_arrays(core, queue, dst, src)
+
+
+def _between_arrays(core: Core, queue: Queue, dst: object, src: object) -> None:
+    queue.refuse_capture("copy between host arrays")
     (target, dst_typed), (source, src_typed) = _writable_array(dst), host.as_array(src, "src")
     _require_match(target, source, dst_typed and src_typed)
-    core.addresses.wait_for_array(target)
-    core.addresses.wait_for_array(source)
-    clean = source.astype(dtypes.native(source.dtype), copy=False)
-    target[...] = _reinterpret(clean, dtypes.native(target.dtype), target.shape)
+
+    def assign() -> None:
+        values = source
+        if not (dst_typed and src_typed):
+            clean = source.astype(dtypes.native(source.dtype), copy=False)
+            values = _reinterpret(clean, dtypes.native(target.dtype), target.shape)
+        target[...] = apart_from(target, values)
+
+    core.addresses.wait_for_array(target, core.addresses.wait_for_array, source, assign)
 
 
-def _between_operands(
-    core: Core, queue: Queue, dst: Operand, src: Operand, dst_rows: Rows | None, src_rows: Rows | None
+def _between_regions(
+    core: Core,
+    queue: Queue,
+    dst: tuple[Core, Region],
+    dst_typed: bool,
+    src: tuple[Core, Region],
+    src_typed: bool,
 ) -> None:
-    (dst_core, to), (src_core, source) = dst._locate(), src._locate()
+    (dst_core, to), (src_core, source) = dst, src
     if src_core is not core:
         require_same_engine(core, dst_core)
-    to = to if dst_rows is None else to.select(dst_rows)
-    source = source if src_rows is None else source.select(src_rows)
     dst_core.check_access(to, True, "copy into")
     src_core.check_access(source, False, "copy from")
     if to.dtype is not source.dtype or to.shape != source.shape:
-        _require_match(to, source, dst._typed and src._typed)
-        if not dst._typed:
+        _require_match(to, source, dst_typed and src_typed)
+        if not dst_typed:
             to = to.retyped(source.dtype, source.shape)
-        elif not src._typed:
+        elif not src_typed:
             source = source.retyped(to.dtype, to.shape)
     if not to.nbytes:
         return
     if to.overlaps(source):
-        raise InvalidArgumentError(
-            f"the source at {source.address:#x} and the destination at {to.address:#x} overlap; "
-            "copy through another storage"
-        )
+        # In the source's own order, so that neither half takes more driver calls than a plain copy would.
+        strides = packed_like(source.shape, source.strides, source.dtype.itemsize, source.rows is not None)
+        source = _to_scratch(core, queue, to, source, strides)
+    if to.shape != source.shape:
+        source = source.broadcast(to.shape)
     same_order = to.dtype is source.dtype or to.dtype == source.dtype
     if same_order and dst_core is src_core:
         core.mover.copy(queue, to, source)
@@ -234,15 +312,15 @@ def _copy_between_peers(core: Core, queue: Queue, dst: Region, src: Region) -> b
 
 
 def _is_clean_match(data: Array, region: Region, typed: bool) -> bool:
-    """Whether this is the common case: an array whose bytes can travel to or from staging as they are."""
+    """Whether this is the common case: an array whose bytes can travel as they are."""
     if data.nbytes != region.nbytes or not data.flags.c_contiguous:
         return False
     dtype = data.dtype
     if typed:
         fits = dtype is region.dtype and dtype.names is None and data.shape == region.shape
     else:
-        fits = dtype.isbuiltin == 1 and not dtype.hasobject
-    return fits and region.dense and region.nbytes > 0 and not region.lease.origin.maps_directly
+        fits = dtype.isbuiltin == 1 and not dtype.hasobject and not region.lease.origin.host_accessible
+    return fits and region.dense and region.nbytes > 0
 
 
 def _writable_array(data: object, name: str = "dst") -> tuple[Array, bool]:
@@ -254,13 +332,18 @@ def _writable_array(data: object, name: str = "dst") -> tuple[Array, bool]:
     return array, typed
 
 
-def _require_match(dst: Region | Array, src: Region | Array, typed: bool) -> None:
+def _require_assignable(dst_dtype: DType, dst_shape: Shape, src_dtype: DType, src_shape: Shape) -> None:
+    dtypes.require_same(dst_dtype, src_dtype)
+    if dst_shape != src_shape and not broadcasts(src_shape, dst_shape):
+        raise InvalidArgumentError(
+            f"cannot copy shape {src_shape} into shape {dst_shape}, to which it does not broadcast; "
+            "reshape or slice one side"
+        )
+
+
+def _require_match(dst: _Side, src: _Side, typed: bool) -> None:
     if typed:
-        dtypes.require_same(dst.dtype, src.dtype)
-        if dst.shape != src.shape:
-            raise InvalidArgumentError(
-                f"cannot copy shape {src.shape} into shape {dst.shape}; reshape or slice one side"
-            )
+        _require_assignable(dst.dtype, dst.shape, src.dtype, src.shape)
     elif dst.nbytes != src.nbytes:
         raise InvalidArgumentError(
             f"cannot copy {src.nbytes} bytes into {dst.nbytes}; the sizes must be equal, so take a "

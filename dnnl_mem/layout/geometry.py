@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,17 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(reversed(strides))
 
 
+def packed_like(shape: Shape, strides: Shape, itemsize: int, fixed: int) -> Shape:
+    """Strides with no gaps, and the order and signs of `strides`. The first `fixed` axes stay first."""
+    packed = [0] * len(shape)
+    for axis in sorted(
+        range(len(shape)), key=lambda axis: (axis < fixed, not strides[axis], abs(strides[axis]))
+    ):
+        packed[axis] = -itemsize if strides[axis] < 0 else itemsize
+        itemsize *= shape[axis]
+    return tuple(packed)
+
+
 def is_packed(shape: Shape, strides: Shape, itemsize: int) -> bool:
     """Whether the elements lie end to end in C order."""
     axes = zip(shape, strides, packed_strides(shape, itemsize), strict=True)
@@ -42,6 +54,18 @@ def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     """From element 0, the offset of the lowest byte and the end of the highest. No extent is 0."""
     lengths = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
     return sum(each for each in lengths if each < 0), sum(each for each in lengths if each > 0) + itemsize
+
+
+def broadcasts(source: Shape, shape: Shape) -> bool:
+    """Whether NumPy assigns a source of one shape to a destination of the other."""
+    pairs = zip_longest(reversed(source), reversed(shape), fillvalue=1)
+    return all(extent in (1, wanted) for extent, wanted in pairs)
+
+
+def broadcast(array: host.Array, shape: Shape) -> host.Array:
+    """A view of the array as the source of an assignment to `shape`, which drops its leading axes of one."""
+    key: Any = (0,) * (array.ndim - len(shape)) + (...,)
+    return np.broadcast_to(array[key], shape, subok=True)
 
 
 def in_memory_order(

@@ -42,7 +42,7 @@ def _basic_index(part: Any) -> Any:
         ) from None
 
 
-def check_rows(indices: Any, shape: Shape, writing: bool, name: str) -> Rows:
+def check_rows(indices: Any, shape: Shape, name: str) -> Rows:
     """Row indices as NumPy means them, made non-negative, in an array of our own of any shape."""
     if not shape:
         raise InvalidArgumentError(f"{name} needs at least one dimension to index")
@@ -74,13 +74,24 @@ def check_rows(indices: Any, shape: Shape, writing: bool, name: str) -> Rows:
         if lowest < -count or highest >= count:
             raise _out_of_range(highest if highest >= count else lowest, name, count)
         rows[rows < 0] += count
-    if writing:
-        ordered = np.sort(rows)
-        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-            raise InvalidArgumentError(
-                f"row {repeated[0]} is repeated in {name}; a write takes each row once"
-            )
     return rows.reshape(given.shape)
+
+
+def last_places(rows: Rows) -> Rows | None:
+    """Where in the list each row is named for the last time; `None` if no row is repeated."""
+    ordered = np.sort(rows)
+    if not np.count_nonzero(ordered[1:] == ordered[:-1]):
+        return None
+    return np.sort(len(rows) - 1 - np.unique(rows[::-1], return_index=True)[1])
+
+
+def refuse_repeats(rows: Rows) -> None:
+    """For a read-write map, where an edit to one copy of a row would be lost under another."""
+    if (places := last_places(rows)) is not None:
+        raise InvalidArgumentError(
+            f"row {np.delete(rows, places)[0]} is repeated, so a read_write map could lose an edit to it; "
+            "map np.unique(indices), or assign with access='discard', where the last copy of a row wins"
+        )
 
 
 def _out_of_range(index: int, name: str, count: int) -> BadIndexError:

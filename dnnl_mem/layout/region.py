@@ -139,6 +139,9 @@ class Region:
             refusal = BadIndexError if isinstance(error, IndexError) else InvalidArgumentError
             raise refusal(f"cannot transpose a view of shape {self.shape}: {error}") from None
 
+    def broadcast(self, shape: Shape) -> Region:
+        return self.like(geometry.broadcast(self.ghost(), shape))
+
     def reinterpret(self, dtype: DType) -> Region:
         """The same bytes as another type. If its size differs, the last axis changes, as in NumPy."""
         try:
@@ -194,7 +197,7 @@ class Region:
         return start < other_end and other_start < end and self.footprint().overlaps(other.footprint())
 
     def overlaps_itself(self) -> bool:
-        """Whether two elements share bytes. `check_rows` has refused a repeated row."""
+        """Whether two elements share bytes. A row that is listed twice counts once."""
         if self.rows is None or self.dense:
             return not self.dense and overlap.overlaps_itself(self.shape, self.strides, self.dtype.itemsize)
         if not overlap.overlaps_itself(self._table_shape(), self.strides, self.dtype.itemsize):
@@ -202,8 +205,9 @@ class Region:
         if overlap.overlaps_itself(self.shape[1:], self.strides[1:], self.dtype.itemsize):
             return True
         # The rows of the table overlap, as sliding windows do, but those chosen may lie apart.
-        table, half = self.like(self.ghost()), len(self.rows) // 2
-        first, second = table.select(self.rows[:half]), table.select(self.rows[half:])
+        table, rows = self.like(self.ghost()), np.unique(self.rows)
+        half = len(rows) // 2
+        first, second = table.select(rows[:half]), table.select(rows[half:])
         return half > 0 and (first.overlaps(second) or first.overlaps_itself() or second.overlaps_itself())
 
     def _table_shape(self) -> Shape:

@@ -9,6 +9,7 @@ Invariants:
   leave that queue; then it waits for all users too, which also covers the block's previous lease.
 - A layout stays a shape and strides down to the driver. Where that has no kernel and would need a call for
   each of many runs, the elements go through the host instead, which blocks.
+- A host array may overlap its region. Two regions may not.
 - Only `copy` and `fill` can be captured, and only where they do not block. Callers refuse the rest.
 """
 
@@ -21,6 +22,7 @@ from functools import partial
 import numpy as np
 
 from dnnl_mem.drivers.base import Direction, Driver, Kind, Walk
+from dnnl_mem.drivers.ghosts import share_bytes
 from dnnl_mem.layout import dtypes, host, walks
 from dnnl_mem.layout.geometry import in_memory_order, opaque, packed_strides
 from dnnl_mem.layout.host import Array
@@ -101,9 +103,8 @@ class Mover:
             and math.prod(walk.shape) > _FEW_CALLS
             and not strided.kernel_of(driver, reachable)
         ):
-            wait_to_touch(dst, queue, True)
-            item = opaque(len(pattern))
-            dst.host_array().view(item)[...] = np.frombuffer(pattern, item)
+            item = np.frombuffer(pattern, opaque(len(pattern)))
+            _touch(queue, dst, True, lambda table: np.copyto(table.view(item.dtype), item.reshape(())))
         else:
             fill = Fill(queue, self.staging, pattern, origin.kind in _DEVICE_KINDS, reachable)
             ordering.submit(queue, (dst.lease,), fill.queue, dst.address + shift, walk)
@@ -112,9 +113,11 @@ class Mover:
         """Copy an array of the region's shape, and of its dtype but for byte order, into it."""
         if not dst.nbytes:
             return
-        if dst.lease.origin.maps_directly:
-            wait_to_touch(dst, queue, True)
-            dst.host_array()[... if dst.rows is None else dst.rows] = array
+        origin = dst.lease.origin
+        if origin.maps_directly:
+            _touch(queue, dst, True, _scatter, dst.rows, array)
+        elif origin.host_accessible and share_bytes(dst.ghost(), array):
+            self.upload(queue, dst, reclaiming(array.copy))
         elif not self._travels_packed(dst, array):
             self._move_in_parts(queue, dst, array, _UP)
         else:
@@ -124,8 +127,13 @@ class Mover:
         """Fill an array of the region's shape, and of its dtype but for byte order."""
         if not src.nbytes:
             return
-        if src.lease.origin.maps_directly:
-            _read_directly(queue, src, partial(_assign, array, src.rows))
+        origin = src.lease.origin
+        if origin.maps_directly:
+            _touch(queue, src, False, _gather, src.rows, array)
+        elif origin.host_accessible and share_bytes(src.ghost(), array):
+            apart = new_array(array.shape, array.dtype)
+            self.download(queue, apart, src)
+            array[...] = apart
         elif not self._travels_packed(src, array):
             self._move_in_parts(queue, src, array, _DOWN)
         elif _is_image(array, src):
@@ -159,9 +167,9 @@ class Mover:
             to, source = dst.address + dst_shift, src.address + src_shift
             ordering.submit(queue, leases, strided.copy, driver, to, source, walk, direction, pinned)
 
-    def upload_packed(self, queue: Queue, dst: Region, array: Array, address: int = 0) -> None:
-        """Upload a contiguous array's bytes, at `address` if known, into a dense region or rows."""
-        nbytes, address = dst.nbytes, address or host.address_of(array)
+    def upload_packed(self, queue: Queue, dst: Region, array: Array) -> None:
+        """Upload a contiguous array's bytes into a dense region or rows."""
+        nbytes, address = dst.nbytes, host.address_of(array)
         snapshot = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not dst.dense else None
         if snapshot is not None:
             staged = snapshot.block.address
@@ -312,10 +320,9 @@ def copy_through_host(
     for queue in (dst_queue, src_queue):
         queue.refuse_capture("make a copy that has to pass through the host")
     if src.lease.origin.maps_directly and src.rows is None:
-        _read_directly(src_queue, src, partial(to.upload, dst_queue, dst))
+        _touch(src_queue, src, False, partial(to.upload, dst_queue, dst))
     elif dst.lease.origin.maps_directly and dst.rows is None:
-        wait_to_touch(dst, dst_queue, True)
-        source.download(src_queue, dst.host_array(), src)
+        _touch(dst_queue, dst, True, partial(source.download, src_queue), src)
     elif dst.rows is None and src.rows is None:
         written, read = in_memory_order(dst.ghost(), src.ghost())
         shape, itemsize = read.shape, read.itemsize
@@ -331,31 +338,37 @@ def copy_through_host(
     dst_queue.wait()
 
 
-def wait_to_touch(region: Region, queue: Queue, writing: bool) -> None:
-    """Block until the host may read or write a region in place."""
-    ordering.wait_for_users(region.lease, queue)
-    if (checker := queue.context.driver.checker) is not None:
-        starts, shape, strides = [region.address], region.shape, region.strides
-        if region.rows is not None:
-            starts = [region.address + row * strides[0] for row in region.rows.tolist()]
-            shape, strides = shape[1:], strides[1:]
-        checker.touch(starts, region.dtype.itemsize, shape, strides, writing)
+def apart_from(dst: Array, src: Array) -> Array:
+    """The source, or a copy if the two overlap. NumPy itself gets `a[::2] = a[:5]` wrong."""
+    return reclaiming(src.copy) if share_bytes(dst, src) else src
 
 
-def _read_directly(queue: Queue, src: Region, read: Callable[[Array], None]) -> None:
-    """Give `read` the region's host array. No queue knows of that read, so a sleep must be told."""
-    leases = (src.lease,)
+def _touch(queue: Queue, region: Region, writing: bool, use: Callable[..., object], *args: object) -> None:
+    """Give `use` the region's host array once that is idle. No queue knows of it, so a sleep must be told."""
+    leases = (region.lease,)
     try:
         visits.under_way.append(leases)
-        check_awake(src.lease)
-        wait_to_touch(src, queue, False)
-        read(src.host_array())
+        check_awake(region.lease)
+        ordering.wait_for_users(region.lease, queue)
+        if (checker := queue.context.driver.checker) is not None:
+            starts, shape, strides = [region.address], region.shape, region.strides
+            if region.rows is not None:
+                starts = [region.address + row * strides[0] for row in region.rows.tolist()]
+                shape, strides = shape[1:], strides[1:]
+            checker.touch(starts, region.dtype.itemsize, shape, strides, writing)
+        use(region.host_array(), *args)
     finally:
         visits.under_way.remove(leases)
 
 
-def _assign(array: Array, picked: Rows | None, table: Array) -> None:
-    array[...] = table if picked is None else reclaiming(partial(table.__getitem__, picked))
+def _scatter(table: Array, picked: Rows | None, array: Array) -> None:
+    table[... if picked is None else picked] = apart_from(table, array)
+
+
+def _gather(table: Array, picked: Rows | None, array: Array) -> None:
+    array[...] = (
+        apart_from(array, table) if picked is None else reclaiming(partial(table.__getitem__, picked))
+    )
 
 
 def _give_to_graph(queue: Queue, leases: tuple[Lease, ...]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from dnnl_mem.drivers.base import Direction, Driver
 from dnnl_mem.layout import host, walks
 from dnnl_mem.layout.geometry import Shape
-from dnnl_mem.layout.indices import Rows
+from dnnl_mem.layout.indices import Rows, last_places
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.staging import Staging
@@ -57,6 +57,10 @@ def copy(
 ) -> None:
     """Queue the copy. `reachable` says that a kernel could touch both sides."""
     driver, count = queue.context.driver, shape[0]
+    if dst.rows is not None and (last := last_places(dst.rows)) is not None:
+        # A kernel writes its rows in no order, so it gets only the copy of each that wins.
+        dst = dst._replace(rows=dst.rows[last])
+        src, count = src._replace(rows=last if src.rows is None else src.rows[last]), len(last)
     walk, dst_shift, src_shift = walks.plan(shape[1:], itemsize, dst.strides[1:], src.strides[1:])
     run, per_row = walk.run, math.prod(walk.shape)
     to, source = _first_runs(dst, dst_shift, count, run), _first_runs(src, src_shift, count, run)

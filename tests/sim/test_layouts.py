@@ -9,11 +9,13 @@ import dnnl_mem as dm
 from dnnl_mem.drivers import ghosts
 from dnnl_mem.layout import geometry
 from dnnl_mem.testing import SimulatedDevice
+from tests.conformance.test_assignments import assign_at_random
 from tests.conformance.test_layouts import move_at_random
 from tests.conftest import checked_engine
 from tests.helpers import MIB, assert_same, noise
 from tests.sim.helpers import watch
 from tests.stress.scale import small_thresholds
+from tests.support import let_threads_release
 
 ABILITIES = {
     "kernel": {},
@@ -45,6 +47,51 @@ def test_every_way_moves_what_numpy_would(sim, staging_limit):
         for _ in range(200):
             move_at_random(rng, engine)
     assert not sim._violations
+
+
+@pytest.mark.parametrize("staging_limit", [0, 1 << 30])
+def test_every_way_assigns_what_numpy_would(sim, staging_limit):
+    rng = random.Random(staging_limit)
+    with dm.Engine(sim, staging_limit=staging_limit) as engine, dm.Engine(sim) as other, small_thresholds():
+        for _ in range(150):
+            assign_at_random(rng, engine, other)
+    assert not sim._violations
+    assert not sim._races
+
+
+@pytest.mark.parametrize("layout", [lambda a: a, lambda a: a[::-1, ::-1].T], ids=["packed", "permuted"])
+def test_an_overlap_is_two_copies_that_do_not_block(sim, sim_engine, layout):
+    view, stream, expected = sim_engine.upload(MATRIX), dm.Stream(sim_engine), MATRIX.copy()
+    with watch(sim) as traffic, sim.hold(stream):
+        stream.copy(layout(view[1:]), layout(view[:-1]))
+    with sim.hold(stream):
+        stream.copy_rows(view, view, dst_rows=[2, 1, 2], src_rows=[7, 2, 1])
+    expected[1:] = MATRIX[:-1]
+    expected[[1, 2]] = expected[[2, 1]]
+    assert_same(view.download(), expected)
+    assert (traffic.calls["copy"], traffic.moved) == (2, (0, 0))
+
+
+@pytest.mark.parametrize("ability", ["kernel"])
+def test_an_overlap_works_while_the_default_pool_sleeps(sim_engine):
+    with dm.Pool(sim_engine) as pool:
+        view = sim_engine.upload(MATRIX, pool=pool)
+    sim_engine.default_pool.sleep()
+    sim_engine.service_stream.copy(view, view.T)
+    assert_same(view.download(), MATRIX.T)
+    sim_engine.default_pool.wake()
+
+
+@pytest.mark.parametrize("ability", ["kernel"])
+def test_a_closed_engine_keeps_no_scratch(sim):
+    with dm.Engine(sim) as engine:
+        view, stream = engine.upload(MATRIX), dm.Stream(engine)
+    held = sim.used_bytes("device")
+    stream.copy(view, view.T)
+    assert_same(view.download(), MATRIX.T)
+    stream.wait()
+    let_threads_release(lambda: sim.used_bytes("device") > held)
+    assert sim.used_bytes("device") == held
 
 
 @pytest.mark.parametrize("key", [np.s_[:, ::2], np.s_[::-3, 5::7], np.s_[:, :256], np.s_[:, 3]], ids=str)

@@ -136,6 +136,13 @@ def copy(bench, kind="device"):
     )
 
 
+@operation()
+def copy_with_overlap(bench):
+    data = np.tile(DATA[:64], 64)  # All rows are equal, so that a second try changes nothing.
+    grid = bench.expect(bench.busy(data), data).view(np.uint8, SHAPE)
+    return partial(bench.side.copy, grid[1:], grid[:-1])
+
+
 @operation(peers={}, through_host={"kind": "host"})
 def copy_between_engines(bench, kind="device"):
     source = bench.busy(kind=kind, engine=bench.new_engine())

@@ -69,8 +69,6 @@ def copy(world):
     if not (dst and src and world.chance(0.3)):
         nbytes = min(len(to.values), len(source.values))
         dst, src = world.window(to, nbytes), world.window(source, nbytes)
-    if dst.overlaps(src):
-        return
     lane = world.lane(world.rng.choice((dst, src)))
     call = copying(lane.stream, dst, src)
     if dst.buffer.site is src.buffer.site:
