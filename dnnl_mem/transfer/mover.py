@@ -24,7 +24,7 @@ import numpy as np
 from dnnl_mem.drivers.base import Direction, Driver, Kind, Walk
 from dnnl_mem.drivers.ghosts import share_bytes
 from dnnl_mem.layout import dtypes, host, walks
-from dnnl_mem.layout.geometry import in_memory_order, opaque, packed_strides
+from dnnl_mem.layout.geometry import Shape, in_memory_order, opaque, packed_strides
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.indices import Rows
 from dnnl_mem.layout.region import Region
@@ -222,6 +222,17 @@ class Mover:
             for at in range(len(array)):
                 self._move(queue, region.index(at), array[at, ...], direction)
             return
+        move = partial(self._move_in_chunks, queue, region, array, direction)
+        move() if direction is _UP else self._read_with_gaps(region, move)
+
+    def _read_with_gaps(self, region: Region, download: Callable[[], object]) -> None:
+        """Make a download that may read more than the region. A checker counts only the region."""
+        if (checker := self._driver.checker) is None:
+            download()
+        else:
+            checker.narrow(*_runs_of(region), download)
+
+    def _move_in_chunks(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
         cutter = partial(chunks.cut, self._driver, region, array, direction)
         if region.nbytes > _STAGED_BYTES or not self._move_staged(queue, region, cutter, direction):
             ordering.wait_for_users(region.lease, queue)
@@ -240,7 +251,7 @@ class Mover:
             and table.span()[2] <= min(_BOUNCE_BYTES, len(picked) * strided.CALL_BYTES) >= table.nbytes
         ):
             whole = new_array(table.shape, table.dtype)
-            self.download(queue, whole, table)
+            self._read_with_gaps(region, partial(self.download, queue, whole, table))
             array[...] = whole[picked]
         else:
             for at, row in enumerate(picked.tolist()):
@@ -351,14 +362,18 @@ def _touch(queue: Queue, region: Region, writing: bool, use: Callable[..., objec
         check_awake(region.lease)
         ordering.wait_for_users(region.lease, queue)
         if (checker := queue.context.driver.checker) is not None:
-            starts, shape, strides = [region.address], region.shape, region.strides
-            if region.rows is not None:
-                starts = [region.address + row * strides[0] for row in region.rows.tolist()]
-                shape, strides = shape[1:], strides[1:]
-            checker.touch(starts, region.dtype.itemsize, shape, strides, writing)
+            checker.touch(*_runs_of(region), writing)
         use(region.host_array(), *args)
     finally:
         visits.under_way.remove(leases)
+
+
+def _runs_of(region: Region) -> tuple[list[int], int, Shape, Shape]:
+    """A region's bytes as a checker takes them: where each row starts, and what lies from each start."""
+    if region.rows is None:
+        return [region.address], region.dtype.itemsize, region.shape, region.strides
+    starts = [region.address + row * region.strides[0] for row in region.rows.tolist()]
+    return starts, region.dtype.itemsize, region.shape[1:], region.strides[1:]
 
 
 def _scatter(table: Array, picked: Rows | None, array: Array) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -39,6 +40,24 @@ class SimChecker(Part, Checker):
         if race is not None:
             self.device._report(race)
 
+    def narrow(
+        self,
+        starts: Iterable[int],
+        run: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        download: Callable[[], object],
+    ) -> None:
+        wanted, thread = self._history.wanted, threading.get_ident()
+        if thread in wanted:
+            download()
+            return
+        try:
+            wanted[thread] = [footprint(0, start, run, shape, strides) for start in starts]
+            download()
+        finally:
+            wanted.pop(thread, None)
+
     def zeroed(self, stream: int, address: int, nbytes: int) -> None:
         written = footprint(stream, address, nbytes)
         with self.device._lock:
@@ -47,7 +66,7 @@ class SimChecker(Part, Checker):
 
     def dedicate(self, stream: int) -> None:
         if (queue := self.device._queues.get(stream)) is not None:
-            queue.site = find_site(1)
+            queue.site, queue.caller = find_site(1), threading.get_ident()
 
     def _poison(self, stream: int, address: int, nbytes: int) -> None:
         """As early as the block's last lease allows, so that nobody has more to wait for."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import threading
 
 from dnnl_mem.drivers import host_walks
 from dnnl_mem.drivers.base import Direction, Kind, Walk
@@ -95,7 +96,10 @@ def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, directi
         device.bytes_to_device += math.prod(shape) * run
     elif direction == _DOWN:
         device.bytes_to_host += math.prod(shape) * run
-    part._history.add(work, (read,), (written,))
+    reads, history = [read], part._history
+    if history.wanted and (wanted := history.wanted.get(queue.caller or threading.get_ident())):
+        reads = [(each[0], each[1], stream, each[3], each[4]) for each in wanted]
+    history.add(work, reads, (written,))
 
 
 def queue_fill(part: Part, stream: int, address: int, pattern: bytes, walk: _Walk) -> None:

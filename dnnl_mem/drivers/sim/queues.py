@@ -96,7 +96,7 @@ class Work:
 class Queue:
     """An in-order stream."""
 
-    __slots__ = ("clock", "entries", "holds", "opaque", "site")
+    __slots__ = ("caller", "clock", "entries", "holds", "opaque", "site")
 
     def __init__(self, handle: int) -> None:
         self.clock = Clock(handle)
@@ -104,6 +104,8 @@ class Queue:
         """The newest work that may stand for any access: a wait, or a kernel that declared too little."""
         self.site: Site | None = None
         """The user's call that one of the library's own streams is serving."""
+        self.caller = 0
+        """The thread that made that call."""
         self.entries: deque[Work] = deque()
         self.holds: set[object] = set()
 

@@ -89,6 +89,8 @@ class History:
         self._leader: Clock | None = None
         self.probed: dict[Clock, None] = {}
         """The streams of which a probe may have seen more than the host has awaited."""
+        self.wanted: dict[int, list[Footprint]] = {}
+        """For a thread that is reading memory with its gaps, the bytes that it will keep."""
         self._closed: deque[Clock] = deque()
         self._host = Clock(0)
 
