@@ -11,14 +11,17 @@ pages, so whichever way the two race, every page is opened to every admitted dev
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from ctypes import byref, c_uint64
 
 from dnnl_mem.drivers.cuda import bindings
-from dnnl_mem.drivers.cuda.bindings import CUmemAccessDesc
+from dnnl_mem.drivers.cuda.bindings import CUmemAccessDesc, CUmemAllocationProp
 from dnnl_mem.drivers.cuda.context import Context
 from dnnl_mem.drivers.cuda.devices import location, page_properties, peers_of
 from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.errors import DeviceLostError, DriverError, Error, OutOfMemoryError
+
+_UNKNOWN_ERROR = 999
 
 
 class CudaVirtualMemory(VirtualMemory):
@@ -26,7 +29,8 @@ class CudaVirtualMemory(VirtualMemory):
         self.page_size = page_size
         self._context = context
         self._cuda = context.cuda
-        self._properties = page_properties(context.device)
+        # For each type of handle that has been asked for.
+        self._properties: dict[int, CUmemAllocationProp] = {}
         self._devices = {context.device}
         self._peers = set(peers_of(context.device))
         self._mapped: dict[int, int] = {}
@@ -37,8 +41,13 @@ class CudaVirtualMemory(VirtualMemory):
     def release(self, address: int, nbytes: int) -> None:
         self._context.release(self._cuda.cuMemAddressFree, address, nbytes)
 
-    def create_page(self, nbytes: int) -> int:
-        return self._context.ask(c_uint64, self._cuda.cuMemCreate, nbytes, byref(self._properties), 0)
+    def create_page(self, nbytes: int, handle_types: int = bindings.CU_MEM_HANDLE_TYPE_NONE) -> int:
+        if (properties := self._properties.get(handle_types)) is None:
+            properties = page_properties(self._context.device, handle_types)
+            if properties.allocFlags.gpuDirectRDMACapable and not self._can_open(properties):
+                properties.allocFlags.gpuDirectRDMACapable = False
+            self._properties[handle_types] = properties
+        return self._create(nbytes, properties)
 
     def destroy_page(self, page: int) -> None:
         self._context.release(self._cuda.cuMemRelease, page)
@@ -77,6 +86,25 @@ class CudaVirtualMemory(VirtualMemory):
                 # Another thread, or a finalizer, may have unmapped it since the copy was taken.
                 if address in self._mapped:
                     raise
+
+    def _create(self, nbytes: int, properties: CUmemAllocationProp) -> int:
+        return self._context.ask(c_uint64, self._cuda.cuMemCreate, nbytes, byref(properties), 0)
+
+    def _can_open(self, properties: CUmemAllocationProp) -> bool:
+        """Try one such page. WSL2's drivers before R615 advertise RDMA, but cannot open pages for it."""
+        size = self.page_size
+        with ExitStack() as undo:
+            undo.callback(self.destroy_page, page := self._create(size, properties))
+            undo.callback(self.release, address := self.reserve(size), size)
+            self._context.call(self._cuda.cuMemMap, address, size, 0, page, 0)
+            undo.callback(self._context.release, self._cuda.cuMemUnmap, address, size)
+            try:
+                self._open_to([self._context.device], address, size)
+            except DriverError as error:
+                if error.code != _UNKNOWN_ERROR:
+                    raise
+                return False
+        return True
 
     def _offer(self, peers: Sequence[int], address: int, nbytes: int) -> None:
         if not peers:

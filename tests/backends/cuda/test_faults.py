@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import dnnl_mem as dm
 from dnnl_mem.drivers import cuda
 from dnnl_mem.drivers.base import Direction, Kind, Walk
 from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, Status, load
@@ -263,6 +264,32 @@ def test_a_device_without_rdma_still_has_pages(fake_cuda):
     fake_cuda.fake_lack(DeviceAttribute.GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
     with Bench("cuda:0") as bench:
         assert not is_rdma_capable(bench.mapped_page())
+
+
+@pytest.fixture
+def old_wsl2(fake_cuda):
+    """https://github.com/pytorch/pytorch/issues/192330"""
+    fake_cuda.fake_break_rdma(True)
+    yield
+    fake_cuda.fake_break_rdma(False)
+
+
+@pytest.mark.usefixtures("old_wsl2")
+@pytest.mark.parametrize("options", [{}, {"max_nbytes": 64 * MIB}], ids=str)
+def test_a_driver_that_only_claims_rdma_still_has_pages(options):
+    with dm.Engine("cuda:0") as engine:
+        view = engine.allocate(5 * MIB, **options).view(np.uint8)
+        engine.service_stream.copy(view, noise(5 * MIB))
+        assert np.array_equal(view.download(), noise(5 * MIB))
+        assert not is_rdma_capable(view.data_handle)
+
+
+@pytest.mark.usefixtures("old_wsl2")
+def test_a_full_device_leaves_the_question_of_rdma_open(bench, fake_cuda):
+    fake_cuda.fake_fail(b"cuMemSetAccess", Status.OUT_OF_MEMORY, 0)
+    with pytest.raises(OutOfMemoryError):
+        bench.driver.virtual_memory.create_page(2 * MIB)
+    assert not is_rdma_capable(bench.mapped_page())
 
 
 def test_the_toolkits_stub_is_named(fake_cuda):

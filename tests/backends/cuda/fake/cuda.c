@@ -161,6 +161,9 @@ void fake_hold(int hold) { held = hold; }
 /* Make one device attribute false, or none with 0. */
 void fake_lack(int attribute) { missing_attribute = attribute; }
 
+/* Be a WSL2 driver before R615, which advertises RDMA but gives no access to the pages that ask for it. */
+void fake_break_rdma(int broken) { rdma_broken = broken; }
+
 /* Let `after` calls of this symbol pass, and fail the next. */
 void fake_fail(const char *call, CUresult status, int after) {
     LOCKED;

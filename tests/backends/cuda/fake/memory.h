@@ -311,6 +311,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
     ENTER;
     UNSAFE;
     REQUIRE(is_whole_mappings(address, size));
+    for (uint64_t at = address; rdma_broken && at < address + size; at += region_at(at)->size)
+        REFUSE_IF(region_at(at)->page->rdma, CUDA_ERROR_UNKNOWN);
     for (uint64_t end = address + size; address < end; address += region_at(address)->size)
         for (size_t i = 0; i < count; i++)
             region_at(address)->open_to[access[i].location.id] = access[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;

@@ -61,7 +61,7 @@ static CUstream streams;
 static struct CUctx_st primary[DEVICES] = {{.device = 0}, {.device = 1}};
 static pid_t started_in;
 static long live, violations, calls_without_context, stalls, device_waits, blocking_streams;
-static bool held;
+static bool held, rdma_broken;
 static char failing_call[64];
 static CUresult failing_status;
 static int failing_after, missing_attribute;
