@@ -3,6 +3,7 @@
 The names here, `dnnl_mem.testing` and the framework modules of `dnnl_mem.interop` are the public API.
 """
 
+import sys as _sys
 import typing as _typing
 
 from dnnl_mem.errors import (
@@ -85,15 +86,25 @@ _MODULES = {
     "save_safetensors": "checkpoint.saving",
 }
 
+
+def _require_linux() -> None:
+    """Importing the package works anywhere, so that a portable program can import it and then not use it."""
+    if _sys.platform != "linux":
+        raise UnsupportedError(
+            f"dnnl_mem runs only on Linux, and this is {_sys.platform}; use WSL2 or a Linux container"
+        )
+
+
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name not in (*_MODULES, "engine", "map_manager", "storage", "stream", "testing", "view"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _require_linux()
         import importlib
 
         from dnnl_mem.drivers import importing
 
-        if name not in (*_MODULES, "engine", "map_manager", "storage", "stream", "testing", "view"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with importing.lock:
             module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
         value = globals()[name] = getattr(module, name) if name in _MODULES else module

@@ -17,7 +17,7 @@ from dnnl_mem.drivers.base import Direction
 from dnnl_mem.drivers.registry import BACKENDS
 from dnnl_mem.drivers.sim.driver import SimDriver
 from dnnl_mem.testing import SimulatedDevice
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 COMMAND = [sys.executable, "-m", "dnnl_mem"]
 
@@ -261,6 +261,37 @@ def test_bench_times_each_job_and_never_uses_shared_memory(call, as_sim, monkeyp
     assert "[8/8]" in err
     assert device.peak_bytes("shared") == 0
     assert not device._violations
+
+
+@pytest.mark.parametrize("name", ["cpu", "sim"])
+def test_bench_gives_no_ratio_for_a_map_that_copies_nothing(call, monkeypatch, name):
+    monkeypatch.setattr(bench, "SIZES", (4096,))
+    monkeypatch.setattr(bench, "_race", lambda *_: (1e-6, 0.016))
+    expected = [None if name == "cpu" else 6.25e-05, 6.25e-05, 6.25e-05, 6.25e-05]
+    assert [result["ratio"] for result in json.loads(call("bench", name, "--json")[1])["results"]] == expected
+    shown = [line.split()[7] for line in call("bench", name)[1].splitlines()[-4:]]
+    assert shown == ["0.0000625" if ratio else "-" for ratio in expected]
+
+
+@pytest.mark.parametrize("platform", ["win32", "darwin"])
+def test_another_system_is_told_that_it_needs_linux(platform):
+    result = run_python(f"""
+        import os, sys
+        import pytest
+
+        sys.platform = {platform!r}
+        del os.register_at_fork, os.sched_getaffinity
+        import dnnl_mem as dm
+        from dnnl_mem.cli import main
+
+        for name in ("Engine", "devices", "open_safetensors", "testing"):
+            with pytest.raises(dm.UnsupportedError, match="only on Linux"):
+                getattr(dm, name)
+        assert not hasattr(dm, "__wrapped__")
+        sys.exit(main(["info"]))
+    """)
+    assert (result.returncode, result.stdout) == (3, "")
+    assert result.stderr.startswith(f"dnnl-mem: dnnl_mem runs only on Linux, and this is {platform};")
 
 
 def test_a_driver_error_ends_bench_with_a_message(call, as_sim):

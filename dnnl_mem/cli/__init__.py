@@ -5,14 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from dnnl_mem import __version__
-from dnnl_mem.cli import bench, check, info
+from dnnl_mem import __version__, _require_linux
 from dnnl_mem.cli.console import Console
-from dnnl_mem.drivers.registry import BACKENDS
-from dnnl_mem.engine import Engine
-from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError
+from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, UnsupportedError
 
 __all__ = ["main"]
 
@@ -48,7 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     try:
-        arguments = _parser().parse_args(argv)
+        _require_linux()
+    except UnsupportedError as error:
+        Console().complain(str(error))
+        return _NO_DEVICE
+    # These cannot be imported on another system.
+    from dnnl_mem.cli import bench, check, info
+    from dnnl_mem.drivers.registry import BACKENDS
+    from dnnl_mem.engine import Engine
+
+    try:
+        arguments = _parser(BACKENDS).parse_args(argv)
     except SystemExit as stop:
         return _BAD_INPUT if stop.code else _OK
     console = Console(arguments.json)
@@ -71,7 +78,7 @@ def _run(argv: Sequence[str] | None) -> int:
     return _OK
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(backends: Iterable[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dnnl-mem",
         description="List, check and time the devices that dnnl_mem can use.",
@@ -94,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
                 "device",
                 nargs="?",
                 metavar="DEVICE",
-                help=f"one of {', '.join(BACKENDS)}, with an optional :index "
+                help=f"one of {', '.join(backends)}, with an optional :index "
                 "(default: DNNL_MEM_DEVICE, else the best device present)",
             )
     return parser

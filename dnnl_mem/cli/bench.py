@@ -36,6 +36,7 @@ class _Buffers:
         self._nbytes = nbytes
         self._array = np.ones(nbytes, np.uint8)
         self._view = engine.upload(self._array)
+        self.maps_in_place = self._view._region.lease.origin.maps_directly
         self._pinned = engine.allocate(nbytes, Kind.HOST)
         engine.service_stream.wait()
 
@@ -99,11 +100,14 @@ def run(engine: Engine, console: Console) -> None:
         for name, (prepare, _) in _JOBS.items():
             console.progress(len(results) + 1, len(sizes) * len(_JOBS), f"{name} {size}")
             ours, raw = _race(*prepare(buffers))
-            results.append({"job": name, "nbytes": nbytes, "seconds": ours, "driver_seconds": raw})
-            rate = f"{nbytes / ours / 1e9:8.2f}" if name in ("upload", "download") else ""
-            console.line(
-                f"{name:<10}{size:>8}{_time_text(ours):>12}{_time_text(raw):>12}{ours / raw:10.3g}{rate}"
+            # Such a map copies nothing, so the driver's copies are no measure for it.
+            ratio = None if name == "map" and buffers.maps_in_place else ours / raw
+            results.append(
+                {"job": name, "nbytes": nbytes, "seconds": ours, "driver_seconds": raw, "ratio": ratio}
             )
+            rate = f"{nbytes / ours / 1e9:8.2f}" if name in ("upload", "download") else ""
+            times = f"{_time_text(ours):>12}{_time_text(raw):>12}"
+            console.line(f"{name:<10}{size:>8}{times}{_ratio_text(ratio):>10}{rate}")
         del buffers
         engine.trim()
     console.document({**software, "device": device, "results": results})
@@ -123,6 +127,10 @@ def _time(job: _Job, count: int) -> float:
     for _ in range(count):
         job()
     return max(1, time.perf_counter_ns() - start) / count / 1e9
+
+
+def _ratio_text(ratio: float | None) -> str:
+    return "-" if ratio is None else np.format_float_positional(ratio, 3, fractional=False, trim="-")
 
 
 def _time_text(seconds: float) -> str:
