@@ -132,7 +132,7 @@ def test_an_empty_destination_takes_any_source_that_broadcasts(engine):
 
 
 def test_an_overlap_needs_no_room_in_its_own_pool(engine):
-    with dm.Pool(engine, limit=2 * MIB) as pool:
-        view = engine.upload(data := noise(2 * MIB), pool=pool)
+    with dm.Pool(engine, limit=7 * MIB) as pool:
+        view = engine.upload(data := noise(4 * MIB), pool=pool)
         engine.service_stream.copy(view[1:], view[:-1])
         assert_same(view[1:].download(), data[:-1])
