@@ -7,9 +7,15 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
+from tests.conftest import RIG
 from tests.helpers import MIB, assert_holds, assert_same, every_kind, noise, offers, store
 from tests.layouts import DTYPES, random_shape, random_strides
 from tests.stress.scale import small_thresholds
+
+
+def can_be_array(storage):
+    """Without hardware, Intel's driver moves no bytes when the host touches shared memory."""
+    return storage.is_host_accessible and not (storage.kind == "shared" and str(RIG).startswith("intel"))
 
 
 def random_rows(rng, shape):
@@ -53,7 +59,7 @@ def assign_at_random(rng, engine, other):
             ours = whole.view(typed, shape, strides=strides, offset=offset)
         return ours, np.ndarray(shape, typed, memory, offset, strides)
 
-    ways = ["view"] * 3 + ["alias"] + ["array"] * storage.is_host_accessible
+    ways = ["view"] * 3 + ["alias"] + ["array"] * can_be_array(storage)
     (dst, to), (src, source) = side(dst_shape, places[0], ways), side(src_shape, places[1], ways)
     stream = rng.choice([each.engine for each in (dst, src) if hasattr(each, "engine")] or [engine])
     if dst_rows is None and src_rows is None:
@@ -108,7 +114,7 @@ def test_an_overlap_larger_than_any_buffer(engine, overlap):
     to, source = OVERLAPS[overlap](expected := values.copy())
     to[...] = source.copy()
     for kind in ["device", "host"] + ["shared"] * offers(engine, "shared"):
-        for ways in ["vv"] + ["va", "av", "aa"] * (kind != "device"):
+        for ways in ["vv"] + ["va", "av", "aa"] * can_be_array(engine.allocate(1, kind)):
             view = engine.upload(values, kind)
             dst, src = (OVERLAPS[overlap](view if way == "v" else np.asarray(view)) for way in ways)
             with small_thresholds():
