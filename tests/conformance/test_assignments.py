@@ -74,8 +74,9 @@ def assign_at_random(rng, engine, other):
 
 @pytest.fixture
 def other(engine, device_name):
-    """Another engine on the same device."""
-    with dm.Engine(dm.testing.device_of(engine) if device_name == "sim" else device_name) as other:
+    """Another engine in the same context."""
+    device = dm.testing.device_of(engine) if device_name == "sim" else device_name
+    with dm.Engine(device, share_context=engine) as other:
         yield other
 
 
