@@ -100,7 +100,6 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in (*_MODULES, "engine", "map_manager", "storage", "stream", "testing", "view"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _require_linux()
         import importlib
 
         from dnnl_mem.drivers import importing

@@ -287,6 +287,9 @@ def test_another_system_is_told_that_it_needs_linux(platform):
         for name in ("Engine", "devices", "open_safetensors", "testing"):
             with pytest.raises(dm.UnsupportedError, match="only on Linux"):
                 getattr(dm, name)
+        for name in ("testing", "engine", "stream", "storage", "view", "map_manager", "memory_pool"):
+            with pytest.raises(dm.UnsupportedError, match="only on Linux"):
+                __import__("dnnl_mem." + name)
         assert not hasattr(dm, "__wrapped__")
         sys.exit(main(["info"]))
     """)

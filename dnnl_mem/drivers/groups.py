@@ -211,7 +211,7 @@ class Capture(ABC):
 
 
 class Checker(ABC):
-    """What a device that checks its user's program must be told. No call blocks, or queues work."""
+    """What a device that checks its user's program must be told. It adds no wait and no work."""
 
     @abstractmethod
     def lease(self, address: int, nbytes: int, alive: Callable[[], object], home: int | None = None) -> None:
@@ -229,6 +229,17 @@ class Checker(ABC):
         self, starts: Iterable[int], run: int, shape: tuple[int, ...], strides: tuple[int, ...], writing: bool
     ) -> None:
         """The host is about to read or write `run` bytes at each index of `shape`, from each start."""
+
+    @abstractmethod
+    def narrow(
+        self,
+        starts: Iterable[int],
+        run: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        download: Callable[[], object],
+    ) -> None:
+        """Call `download`, whose copies may read gaps too, and count only these bytes as read."""
 
     @abstractmethod
     def zeroed(self, stream: int, address: int, nbytes: int) -> None:

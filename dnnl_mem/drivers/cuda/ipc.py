@@ -9,13 +9,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from ctypes import byref, c_int, c_uint64
+from ctypes import c_int, c_uint64
 from functools import partial
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.cuda.bindings import CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as _DESCRIPTOR
 from dnnl_mem.drivers.cuda.context import Context
-from dnnl_mem.drivers.cuda.devices import page_properties
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.errors import Error, InvalidArgumentError
@@ -33,9 +32,7 @@ class CudaIpc(Ipc):
         self._pages: dict[int, tuple[int, list[Callable[[], None]]]] = {}
 
     def allocate(self, kind: Kind, nbytes: int) -> int:
-        properties = page_properties(self._context.device, _DESCRIPTOR)
-        page = self._context.ask(c_uint64, self._cuda.cuMemCreate, nbytes, byref(properties), 0)
-        return self._place(page, nbytes)
+        return self._place(self._memory.create_page(nbytes, _DESCRIPTOR), nbytes)
 
     def free(self, address: int) -> None:
         page, steps = self._pages.pop(address)

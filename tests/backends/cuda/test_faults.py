@@ -275,7 +275,7 @@ def old_wsl2(fake_cuda):
 
 
 @pytest.mark.usefixtures("old_wsl2")
-@pytest.mark.parametrize("options", [{}, {"max_nbytes": 64 * MIB}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"max_nbytes": 64 * MIB}, {"shareable": True}], ids=str)
 def test_a_driver_that_only_claims_rdma_still_has_pages(options):
     with dm.Engine("cuda:0") as engine:
         view = engine.allocate(5 * MIB, **options).view(np.uint8)
