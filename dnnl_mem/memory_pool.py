@@ -33,7 +33,7 @@ class Pool(Unique):
     - `capacity`: how many empty segments are kept of each size.
     - `max_idle`: the most that is kept in empty segments and pages.
     - `limit`: the most that the pool ever holds, all kinds together; past it, `OutOfMemoryError`.
-    - `zero_init`: each allocation is zeroed, in the order of its stream.
+    - `zero_init`: each allocation is zeroed, in the order of its stream, and so is what a sleep discards.
     - `device_read_only`: tells the driver that kernels only read the pool's shared memory.
     - `virtual_memory`: grow device memory by movable pages where the driver can, or never do. The first
       three settings describe segments, and so rule it out.
@@ -105,10 +105,11 @@ class Pool(Unique):
     def sleep(self, *, keep: bool = True) -> None:
         """Give the pool's device memory back and keep its addresses, until `wake`. Blocks; twice is as once.
 
-        It waits for the work on that memory. `keep` saves the live blocks in ordinary host memory; without
-        it they wake undefined. Meanwhile allocating from the pool, and every call of ours that touches its
-        device memory, raise `InvalidArgumentError`; a foreign kernel that does so faults. Its host and shared
-        blocks stay usable.
+        It waits for the work on that memory. `keep` saves the live blocks in ordinary host memory. Without
+        it they wake undefined, or as zeros with `zero_init`; only what a torch module's `state_dict()` lacks
+        is saved, if `flatten_module` or `mem_pool` put it here. Meanwhile allocating from the pool, and every
+        call of ours that touches its device memory, raise `InvalidArgumentError`; a foreign kernel that does
+        so faults. Its host and shared blocks stay usable.
 
         It is refused while the memory is mapped (`MapError`) or any is shareable (`InvalidArgumentError`),
         and without virtual memory (`UnsupportedError`). If it fails, the pool stays awake and whole.

@@ -6,6 +6,7 @@ rebind on another thread cannot pull the memory away half-way.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn, Self
 
@@ -295,6 +296,12 @@ class MemoryStorage(Exchangeable):
         handover.to_framework_pool(core, region.lease)
         region.lease.block.mark_noted()
         region.lease.block.suballocated = True
+
+    def _always_keep(self, ranges: Callable[[], list[tuple[int, int]]]) -> None:
+        """Have `sleep(keep=False)` save what `ranges` then gives of this allocation's addresses."""
+        block = self._bound()[0].block
+        block.mark_noted()
+        block.always_kept = ranges
 
     def _sibling(self, span: Span) -> MemoryStorage:
         return bind(self._engine, span)

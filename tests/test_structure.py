@@ -39,7 +39,7 @@ VENDOR_WORDS = re.compile(
 # The names that NumPy-like protocols fix for an attribute.
 PROTOCOLS = {"__cuda_array_interface__", "__sycl_usm_array_interface__", "__cuda_stream__"}
 # What a front end needs and the public API does not offer.
-HOOKS = {"_serve_on", "_follow", "_suballocate"}
+HOOKS = {"_serve_on", "_follow", "_suballocate", "_always_keep"}
 
 
 def nodes_that_run(node):

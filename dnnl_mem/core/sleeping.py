@@ -6,13 +6,17 @@ Invariants:
 - `pool.kept` is `None` while the blocks' bytes are in their own memory. Once it is set, that memory may be
   in any state, and the bytes are in each block's `saved`, or were not wanted.
 - So wherever either call stops, and even if its undoing stops too, a later `wake` loses nothing.
+- A sleep that does not keep the blocks still saves what is `always_kept` of each, on every engine. A wake
+  puts that back last, over the zeros of `zero_init`.
 """
 
 from __future__ import annotations
 
 import contextlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from operator import call, itemgetter
 
 import numpy as np
 
@@ -25,7 +29,8 @@ from dnnl_mem.pool.arena import round_up
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.pool.state import PoolState
 from dnnl_mem.runtime import claims, ordering, visits
-from dnnl_mem.runtime.lease import Lease, Saved
+from dnnl_mem.runtime.context import release
+from dnnl_mem.runtime.lease import Block, Lease, Saved
 from dnnl_mem.transfer import pipeline
 
 _UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
@@ -62,7 +67,8 @@ def _sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
                 core.pools.trim(pool.heaps)
             for heap in pool.device_heaps():
                 heap.shut()
-            if keep and core is not None:
+            if core is not None:
+                _make_room(pool, keep)
                 _move(core, pool, _DOWN)
             pool.kept = keep
             for heap in pool.device_heaps():
@@ -79,9 +85,11 @@ def _sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
 def _wake(core: Core | None, pool: PoolState) -> None:
     if pool.kept is not None and core is not None:
         try:
-            needed = sum(lease.block.nbytes for heap in pool.device_heaps() for lease in heap.leases())
+            needed = sum(lease.block.nbytes for lease in _leases(pool))
             core.pools.insist(pool, pool.device_kind, needed, partial(_occupy, core, pool))
             _tell_checker(core, pool)
+            if pool.settings.zero_init and not pool.kept:
+                _zero(core, pool)
             _move(core, pool, _UP)
         except BaseException:
             _vacate_quietly(core, pool)
@@ -161,10 +169,14 @@ def _occupy(core: Core, pool: PoolState) -> None:
 def _tell_checker(core: Core, pool: PoolState) -> None:
     """It would take the new pages for unused, and not poison a block that later lies there."""
     if (checker := core.driver.checker) is not None:
-        # A saved piece may also bring back neighbours that have been dropped.
-        pieces = [lease.block.saved or lease.block for lease in _paged_leases(pool)]
+        # A piece that was saved whole may also bring back neighbours that have been dropped.
+        pieces = [each.block.saved[0] if pool.kept else each.block for each in _paged_leases(pool)]
         for address, nbytes in {piece.address: piece.nbytes for piece in pieces}.items():
             checker.lease(address, nbytes, lambda: None, core.service.handle)
+
+
+def _leases(pool: PoolState) -> list[Lease]:
+    return [lease for heap in pool.device_heaps() for lease in heap.leases()]
 
 
 def _paged_leases(pool: PoolState) -> list[Lease]:
@@ -173,48 +185,75 @@ def _paged_leases(pool: PoolState) -> list[Lease]:
     return sorted(leases, key=lambda lease: lease.block.address)
 
 
-def _move(core: Core, pool: PoolState, direction: Direction) -> None:
-    """Save the bytes of the live blocks, or put back those that were saved."""
-    leases = _paged_leases(pool)
+def _zero(core: Core, pool: PoolState) -> None:
+    # A queue of its own, since the service queue may be busy with a framework's work, or being captured.
+    queue, leases = core.queues.create(), _leases(pool)
     try:
-        if direction is _DOWN:
-            _make_room(leases)
-        saved = {piece.address: piece for lease in leases if (piece := lease.block.saved) is not None}
+        for block in [lease.block for lease in leases if lease.block.nbytes]:
+            core.driver.fill(queue.handle, block.address, b"\0", block.nbytes)
+        queue.wait()
+    except BaseException:
+        queue.keep(leases)
+        del leases
+        release(queue.is_idle, None)
+        raise
+
+
+def _move(core: Core, pool: PoolState, direction: Direction) -> None:
+    """Copy the live blocks' saved pieces to the host, or put them back."""
+    leases = _leases(pool)
+    try:
+        saved = {piece.address: piece for lease in leases for piece in lease.block.saved}
         copier = pipeline.into_memory if direction is _DOWN else pipeline.from_memory
-        stretches = [(at, piece.nbytes, copier(piece.copy_address)) for at, piece in saved.items()]
+        stretches = [(at, saved[at].nbytes, copier(saved[at].copy_address)) for at in sorted(saved)]
         saved.clear()
         if stretches:
+            way = None if core.driver.traits.host_only else direction
             # In a list of their own, where the pipeline does not take them for the leases of a user's call.
-            core.mover.pipeline.run(stretches, sum(size for _, size, _ in stretches), direction, [leases])
+            core.mover.pipeline.run(stretches, sum(size for _, size, _ in stretches), way, [leases])
     except BaseException:
         # The pipeline's queues may keep the list. This frame, which the traceback keeps, must not.
         del leases
         raise
 
 
-def _make_room(leases: list[Lease]) -> None:
-    for group in _neighbours(leases):
-        start, last = group[0].block.address, group[-1].block
-        nbytes = last.address + last.nbytes - start
-        # The pipeline's chunks then lie in whole huge pages, which are quicker to fault in and to free.
-        # The last may be mostly waste, which is too much for a small piece.
-        alignment = HUGE_PAGE if nbytes >= 16 * HUGE_PAGE else 1
-        array = new_array((nbytes + alignment - 1,), _BYTE)
-        piece = Saved(start, nbytes, round_up(host.address_of(array), alignment), array)
-        for lease in group:
-            lease.block.saved = piece
+def _make_room(pool: PoolState, keep: bool) -> None:
+    """Give each live block the pieces that are to be saved of it."""
+    # Many blocks may share one function, and it may be slow.
+    ask = cache(call)
+    for block in [lease.block for lease in _leases(pool)]:
+        found = [] if keep or block.always_kept is None else ask(block.always_kept)
+        block.saved = tuple(_new_piece(start, end) for start, end in _within(block, found))
+    for group in _neighbours([lease.block for lease in _paged_leases(pool)] if keep else []):
+        piece = _new_piece(group[0].address, group[-1].address + group[-1].nbytes)
+        for block in group:
+            block.saved = (piece,)
 
 
-def _neighbours(leases: list[Lease]) -> Iterator[list[Lease]]:
-    group: list[Lease] = []
-    for lease in leases:
-        block = lease.block
+def _new_piece(start: int, end: int) -> Saved:
+    nbytes = end - start
+    # The pipeline's chunks then lie in whole huge pages, which are quicker to fault in and to free.
+    # The last may be mostly waste, which is too much for a small piece.
+    alignment = HUGE_PAGE if nbytes >= 16 * HUGE_PAGE else 1
+    array = new_array((nbytes + alignment - 1,), _BYTE)
+    return Saved(start, nbytes, round_up(host.address_of(array), alignment), array)
+
+
+def _within(block: Block, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    low, high = block.address, block.address + block.nbytes
+    first, last = bisect_right(ranges, low, key=itemgetter(1)), bisect_left(ranges, high, key=itemgetter(0))
+    return [(max(start, low), min(end, high)) for start, end in ranges[first:last]]
+
+
+def _neighbours(blocks: list[Block]) -> Iterator[list[Block]]:
+    group: list[Block] = []
+    for block in blocks:
         if group and (
-            block.address != group[-1].block.address + group[-1].block.size
-            or (block.address + block.nbytes - 1) // _CELL != group[0].block.address // _CELL
+            block.address != group[-1].address + group[-1].size
+            or (block.address + block.nbytes - 1) // _CELL != group[0].address // _CELL
         ):
             yield group
             group = []
-        group.append(lease)
+        group.append(block)
     if group:
         yield group

@@ -313,7 +313,8 @@ class Heap:
         else:
             self._placement.give(address, size, size_class)
         del self._parked[block]
-        block.on_drop = block.guests = block.saved = None
+        block.on_drop = block.guests = None
+        block.saved = ()
 
     def _place(self, cache: Cache, nbytes: int, size: int, alignment: int) -> Place:
         limit = self._policy.max_poolable

@@ -130,7 +130,7 @@ class PoolHeap(Heap):
         def reopen() -> None:
             self._collect_all()
             for block, _ in self._blocks.values():
-                block.saved = None
+                block.saved = ()
             self._placement.vacant = False
             self._rebuild_idle()
             self.retired = self._draining = self._shut = False

@@ -45,6 +45,7 @@ class Block:
     __slots__ = (
         "__weakref__",
         "address",
+        "always_kept",
         "guests",
         "max_nbytes",
         "nbytes",
@@ -75,7 +76,9 @@ class Block:
         self.guests: dict[Queue, float] | None = None
         self.tag: str | None = None
         self.site: str | None = None
-        self.saved: Saved | None = None
+        self.saved: tuple[Saved, ...] = ()
+        # Gives the addresses that even a discarding sleep saves: starts and ends, in order, with no overlap.
+        self.always_kept: Callable[[], list[tuple[int, int]]] | None = None
         # A framework's allocator divides it. Only a tensor keeps a part from being reused, so an address in
         # it is borrowed from that tensor, never aliased.
         self.suballocated = False

@@ -52,6 +52,38 @@ def test_without_keep_they_wake_usable(engine, pool):
     assert_same(view.download(), noise(3 * MIB, 1))
 
 
+@pytest.mark.parametrize("keep", [True, False])
+def test_with_zero_init_what_was_discarded_wakes_as_zeros(engine, keep):
+    pool = dm.Pool(engine, virtual_memory=True, zero_init=True)
+    grown, empty = (engine.allocate(nbytes, pool=pool, max_nbytes=8 * MIB) for nbytes in (5, 0))
+    grown.grow(2 * MIB + 300)
+    storages = [grown, *(engine.allocate(nbytes, pool=pool) for nbytes in SIZES)]
+    for storage in storages:
+        engine.service_stream.fill(storage, 7)
+    pool.sleep(keep=keep)
+    pool.wake()
+    for storage in storages:
+        assert_holds(storage, 7 * keep)
+    empty.grow(KIB)
+    assert_holds(empty, 0)
+
+
+def test_what_a_front_end_always_keeps_survives_without_keep(engine):
+    pool = dm.Pool(engine, virtual_memory=True, zero_init=True)
+    storage, expected = store(engine, noise(3 * MIB), pool=pool), np.zeros(3 * MIB, np.uint8)
+    address, parts = storage.data_handle, [(-64, 3), (MIB + 1, 2 * MIB + 2), (3 * MIB - 5, 4 * MIB)]
+    storage._always_keep(lambda: [(address + start, address + end) for start, end in parts])
+    for start, end in parts:
+        expected[max(start, 0) : end] = noise(3 * MIB)[max(start, 0) : end]
+    neighbour = store(engine, noise(KIB), pool=pool)
+    for _ in range(2):
+        pool.sleep(keep=False)
+        assert pool.stats().reserved == 0
+        pool.wake()
+        assert_holds(storage, expected)
+        assert_holds(neighbour, 0)
+
+
 def test_work_that_is_queued_on_any_stream_arrives_first(engine, pool):
     home, guest = dm.Stream(engine), dm.Stream(engine)
     storage = engine.allocate(2 * KIB, stream=home, pool=pool)

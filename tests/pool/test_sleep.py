@@ -21,7 +21,7 @@ from tests.support import require
 
 
 def saved_copy(storage):
-    return weakref.ref(storage._span[0].block.saved.owner)
+    return weakref.ref(storage._span[0].block.saved[0].owner)
 
 
 def still_running(future):
@@ -232,6 +232,45 @@ def test_segments_taken_in_a_shortage_stay_and_it_says_so(open_sim):
         engine.default_pool.sleep()
     squeezed.close()
     assert device.used_bytes() == 0
+
+
+def test_with_zero_init_a_segment_that_stayed_wakes_as_zeros_too(open_sim):
+    _, engine = open_sim(5 * MIB)
+    pool = dm.Pool(engine, zero_init=True)
+    storages = [store(engine, noise(nbytes), pool=pool) for nbytes in (4 * MIB, MIB // 2)]
+    with pytest.warns(RuntimeWarning, match="still holds"):
+        pool.sleep(keep=False)
+    pool.wake()
+    for storage in storages:
+        assert_holds(storage, 0)
+
+
+@pytest.mark.parametrize("call", ["fill", "copy"])
+def test_a_wake_that_fails_after_a_discarding_sleep_loses_nothing(open_sim, call):
+    device, engine = open_sim(poison=True)
+    pool = dm.Pool(engine, zero_init=True)
+    first, second = (store(engine, noise(KIB), pool=pool) for _ in range(2))
+    address = second.data_handle
+    second._always_keep(lambda: [(address, address + KIB)])
+    pool.sleep(keep=False)
+    device.fail_next(call, after=int(call == "fill"))
+    with pytest.raises(dm.DriverError):
+        pool.wake()
+    assert (pool.asleep, device.used_bytes()) == (True, 0)
+    pool.wake()
+    assert_holds(first, 0)
+    assert_holds(second, noise(KIB))
+
+
+def test_the_next_user_of_a_block_does_not_inherit_what_was_always_kept(open_sim):
+    device, engine = open_sim()
+    storage = engine.allocate(KIB)
+    address = storage.data_handle
+    storage._always_keep(lambda: [(address, address + KIB)])
+    storage.close()
+    again = engine.allocate(KIB)
+    engine.default_pool.sleep(keep=False)
+    assert (again.data_handle, device.bytes_to_host) == (address, 0)
 
 
 @pytest.mark.parametrize("keep", [True, False])
