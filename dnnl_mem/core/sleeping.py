@@ -222,8 +222,9 @@ def _make_room(pool: PoolState, keep: bool) -> None:
     # Many blocks may share one function, and it may be slow.
     ask = cache(call)
     for block in [lease.block for lease in _leases(pool)]:
-        found = [] if keep or block.always_kept is None else ask(block.always_kept)
-        block.saved = tuple(_new_piece(start, end) for start, end in _within(block, found))
+        block.saved = ()
+        if block.always_kept is not None and not keep:
+            block.saved = tuple(_new_piece(*each) for each in _within(block, ask(block.always_kept)))
     for group in _neighbours([lease.block for lease in _paged_leases(pool)] if keep else []):
         piece = _new_piece(group[0].address, group[-1].address + group[-1].nbytes)
         for block in group:

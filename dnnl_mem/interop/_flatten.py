@@ -9,21 +9,26 @@ Invariants:
 - Tensors that shared bytes still do, whether or not they shared a torch storage.
 - Tensors share a torch storage exactly if they did. Serializers take that for a tie, and cuDNN needs it.
 - Each tensor is aligned for its dtype, wherever it lay before.
+- Every byte that moves is either given back by a checkpoint, or kept by a discarding sleep.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable
+from typing import NoReturn
 
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._packing import ALIGNMENT, Extent, Packing, Source, overlap_groups, pack
+from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
+from dnnl_mem.interop._packing import ALIGNMENT, Packing, Range, Source, overlap_groups, pack, subtract
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
+_MOVES = ("to", "cuda", "cpu")
 
 
 def flatten_module(
@@ -38,9 +43,12 @@ def flatten_module(
 
     Tensors keep their identity, class, strides and values. Those that shared memory still do, as do plain
     tensor attributes that alias them. They keep the storage alive. The copies run on torch's current stream,
-    and the call blocks until they have ended. A tensor that is not dense, or has no data, raises
-    `InvalidArgumentError`, and memory that torch cannot use raises `UnsupportedError`. On any failure the
-    module is unchanged.
+    and the call blocks until they have ended. What `state_dict()` lacks survives the pool's
+    `sleep(keep=False)`.
+
+    A tensor that is not dense, or has no data, raises `InvalidArgumentError`. So does a change of device that
+    a tensor or a module has code of its own for: call `module.to` first. Memory that torch cannot use raises
+    `UnsupportedError`. On any failure the module is unchanged.
     """
     if torch.compiler.is_dynamo_compiling():
         eager = torch.compiler.disable(flatten_module)
@@ -55,7 +63,7 @@ def flatten_module(
     if not named:
         return null, {}
 
-    with _no_modes():
+    with no_modes():
         for name, tensor in named.items():
             _check(name, tensor, null)
         tensors = named | _aliases(module, named)
@@ -66,15 +74,17 @@ def flatten_module(
         cuda = _cuda_device(null)
         if cuda is not None:
             data |= _packed_for_cudnn(module, data, cuda)
-        sources = [_source(name, tensor) for name, tensor in data.items()]
+        sources = [source_of(name, tensor) for name, tensor in data.items()]
         packing = pack(sources)
 
         tag = type(module).__name__
         storage = engine.allocate(
             packing.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
         )
+        storage._always_keep(_unsaved(module, tensors, sources, packing, storage.data_handle).copy)
         engine.service_stream.fill(storage, 0)
         target = _as_torch_storage(storage, cuda)
+        _check_change_of_device(module, tensors, target.device)
         _copy(list(data.values()), sources, packing, target)
 
         parts = {key: target[part] for key, part in packing.storages.items()}
@@ -94,24 +104,13 @@ def flatten_module(
                 replacements[tensor] = _on_device(target.device, tensor)
         if target.device.type != "cpu":
             # The old memory may belong to other streams, which reuse it as soon as it is dropped.
-            torch.accelerator.current_stream(target.device).synchronize()
+            torch.get_device_module(target.device).current_stream(target.device).synchronize()
         _rebind(replacements)
     return storage, views
 
 
-@contextlib.contextmanager
-def _no_modes() -> Iterator[None]:
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch.utils._python_dispatch._disable_current_modes(),
-        torch.no_grad(),
-    ):
-        yield
-
-
 def _check(name: str, tensor: torch.Tensor, null: dm.MemoryStorage) -> None:
-    if not _has_bytes(tensor) or tensor.is_quantized:
+    if not has_bytes(tensor) or tensor.is_quantized:
         raise dm.InvalidArgumentError(
             f"{name} is not a plain dense tensor with data; materialize it before flattening the module"
         )
@@ -130,38 +129,59 @@ def _check_values_are_bytes(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _has_bytes(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is strides over a torch storage that holds all its elements."""
-    if (
-        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        or torch.nn.parameter.is_lazy(tensor)
-        or tensor.layout is not torch.strided
-        or tensor.is_nested
-        or tensor.is_meta
-        or tensor._is_zerotensor()
-    ):
-        return False
-    try:
-        source = _source("", tensor)
-    except RuntimeError:  # As for the wrappers that torch.func passes.
-        return False
-    return not tensor.numel() or source.extent.end <= source.storage.end
+def _check_change_of_device(
+    module: torch.nn.Module, tensors: dict[str, torch.Tensor], device: torch.device
+) -> None:
+    """Refuse where `module.to` would run code of the module's own, which could not be undone if we ran it."""
+    if all(tensor.device == device for tensor in tensors.values()):
+        return
+    moving = {id(tensor) for tensor in tensors.values()}
+
+    def refuse(name: str, owner: object, reason: str) -> NoReturn:
+        raise dm.InvalidArgumentError(
+            f"{name or 'the module'} is a {type(owner).__name__}, which has its own way to move to {device}"
+            f"{reason}; call module.to({str(device)!r}) first, and then flatten it"
+        )
+
+    def check_leaves_nothing(name: str, owner: object, holders: Iterable[tuple[str, object]]) -> None:
+        for path, each in held_by(holders, (torch.Tensor, torch.device)):
+            if id(each) not in moving and getattr(each, "device", each) != device:
+                refuse(name, owner, f", and {path} would stay behind")
+
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            # Such a method may do anything. That of bitsandbytes quantizes the tensor.
+            if _overrides(tensor, torch.Tensor, *_MOVES):
+                refuse(name, tensor, "")
+            # A subclass may also catch `to` in its `__torch_function__`.
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                check_leaves_nothing(name, tensor, [(name, tensor)])
+    for name, each in module.named_modules():
+        usual = torch.nn.RNNBase if isinstance(each, torch.nn.RNNBase) else torch.nn.Module
+        if _overrides(each, usual, "_apply", *_MOVES):
+            check_leaves_nothing(name, each, each.named_modules(prefix=name))
 
 
-def _source(name: str, tensor: torch.Tensor) -> Source:
-    storage, device = tensor.untyped_storage(), str(tensor.device)
-    base = storage.data_ptr()
-    start = base + tensor.storage_offset() * tensor.itemsize
-    extent = Extent(device, start, start + _span(tensor))
-    return Source(
-        name, extent, tensor.itemsize, Extent(device, base, base + storage.nbytes()), storage._cdata
+def _overrides(instance: object, base: type, *methods: str) -> bool:
+    # transformers and diffusers wrap torch's methods, to check the arguments.
+    return any(inspect.unwrap(getattr(type(instance), name)) is not getattr(base, name) for name in methods)
+
+
+def _unsaved(
+    module: torch.nn.Module,
+    tensors: dict[str, torch.Tensor],
+    sources: list[Source],
+    packing: Packing,
+    address: int,
+) -> list[Range]:
+    """The new addresses of what no checkpoint gives back, such as the zeros that cuDNN reads as biases."""
+    saved = {id(tensor) for tensor in saved_tensors(list(module.modules()))}
+    placed = zip(sources, packing.offsets, strict=True)
+    offsets = subtract(
+        [(offset, offset + extent.nbytes) for _, extent, offset in packing.moves],
+        [(at, at + source.extent.nbytes) for source, at in placed if id(tensors[source.name]) in saved],
     )
-
-
-def _span(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return int((reach + 1) * tensor.itemsize) if tensor.numel() else 0
+    return [(address + start, address + end) for start, end in offsets]
 
 
 def _dtype_name(tensor: torch.Tensor) -> str:
@@ -170,14 +190,13 @@ def _dtype_name(tensor: torch.Tensor) -> str:
 
 def _aliases(module: torch.nn.Module, named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The tensors among the attributes that share a torch storage, or bytes, with a named one."""
-    seen = {id(tensor) for tensor in named.values()}
+    known = {id(tensor) for tensor in named.values()}
     others = [
-        (tensor, _source(name, tensor))
-        for path, owner in [*module.named_modules(), *named.items()]
-        for name, tensor in _tensors_in(path, vars(owner), seen)
-        if _has_bytes(tensor)
+        (tensor, source_of(name, tensor))
+        for name, tensor in held_by([*named.items(), *module.named_modules()], torch.Tensor)
+        if id(tensor) not in known and has_bytes(tensor)
     ]
-    sources = [source for _, source in others] + [_source(name, tensor) for name, tensor in named.items()]
+    sources = [source for _, source in others] + [source_of(name, tensor) for name, tensor in named.items()]
     groups = overlap_groups(
         {index: source.extent for index, source in enumerate(sources) if source.extent.nbytes}
     )
@@ -193,18 +212,6 @@ def _aliases(module: torch.nn.Module, named: dict[str, torch.Tensor]) -> dict[st
             # Paths may print alike, so each gets a number.
             aliases[f"{source.name} (attribute {len(aliases)})"] = tensor
     return aliases
-
-
-def _tensors_in(path: str, value: object, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in nested lists, tuples and dicts, each once, with their dotted paths."""
-    if not isinstance(value, torch.Tensor | dict | list | tuple) or id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        yield path, value
-        return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _tensors_in(f"{path}.{key}" if path else str(key), item, seen)
 
 
 def _growing_buffers(module: torch.nn.Module) -> set[int]:

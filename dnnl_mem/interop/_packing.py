@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import dnnl_mem as dm
@@ -11,6 +11,9 @@ import dnnl_mem as dm
 ALIGNMENT = 512
 # So many unused bytes are always worth moving to keep a shared torch storage whole.
 _SLACK = 4096
+
+Range = tuple[int, int]
+"""A start and an end."""
 
 
 class Extent(NamedTuple):
@@ -109,6 +112,19 @@ def overlap_groups(extents: dict[int, Extent]) -> list[list[int]]:
         reach = reach._replace(end=max(reach.end, extent.end))
     position = {key: position for position, key in enumerate(extents)}
     return sorted(groups, key=lambda group: min(map(position.__getitem__, group)))
+
+
+def subtract(ranges: Iterable[Range], others: Iterable[Range]) -> list[Range]:
+    """What `ranges` cover and `others` do not, in order and with no overlap."""
+    edges = [(at, step, 0) for each in ranges for at, step in zip(each, (1, -1), strict=True)]
+    edges += [(at, 0, step) for each in others for at, step in zip(each, (1, -1), strict=True)]
+    result: list[Range] = []
+    start = inside = excluded = 0
+    for end, step, other_step in sorted(edges):
+        if inside and not excluded and start < end:
+            result.append((result.pop()[0] if result and result[-1][1] == start else start, end))
+        start, inside, excluded = end, inside + step, excluded + other_step
+    return result
 
 
 def _padding(start: int, group: list[Source]) -> int:

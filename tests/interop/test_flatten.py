@@ -7,6 +7,7 @@ import io
 import json
 import pickle
 import struct
+import types
 import warnings
 
 import numpy as np
@@ -296,6 +297,7 @@ def test_attributes_that_alias_a_parameter_still_do():
     module.tail_through_numpy = torch.from_numpy(flat.numpy()[5:])
     module.flat = flat
     module.weight.shard = module.weight.data[:2]
+    module.helper = types.SimpleNamespace(column=module.weight.data[:, 0])
     module.unrelated, module.sparse = torch.ones(2), torch.eye(2).to_sparse()
     address = module.unrelated.data_ptr()
     _, views = flatten(module)
@@ -304,6 +306,7 @@ def test_attributes_that_alias_a_parameter_still_do():
         module.weight.fill_(3), module.bias.fill_(3)
     for alias in (module.row, module.nested["parts"][0][0], module.through_numpy, module.weight.shard):
         assert (alias == 3).all()
+    assert (module.helper.column == 3).all()
     module.flat += 1
     assert (module.bias.tolist(), module.tail_through_numpy.tolist()) == ([4] * 4, [1] * 3)
     assert module.unrelated.data_ptr() == address

@@ -39,7 +39,8 @@ def sound():
 @torch.no_grad()
 def assert_survives_flattening(model, inputs, folder=None):
     expected = model.eval()(**inputs)[0]
-    storage, _ = interop.flatten_module(model, dm.Engine("cpu"))
+    pool = dm.Pool(dm.Engine("cpu"), zero_init=True)
+    storage, _ = interop.flatten_module(model, pool.engine, pool=pool)
     assert_inside(model, storage)
     # Kernels may sum in another order once the weights are aligned.
     torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=1e-4)
@@ -47,6 +48,12 @@ def assert_survives_flattening(model, inputs, folder=None):
         model.save_pretrained(folder)
         again = type(model).from_pretrained(folder)
         torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+        pool.sleep(keep=False)
+        pool.wake()
+        never_saved = model._keys_to_ignore_on_save or ()
+        state = {name: tensor for name, tensor in again.state_dict().items() if name not in never_saved}
+        model.load_state_dict(state, strict=False)
+        torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +83,7 @@ ARCHITECTURES = {
     "mamba": ("CausalLM", text, TEXT),
     "rwkv": ("CausalLM", text, TEXT),
     **dict.fromkeys(["bert", "roberta", "albert", "deberta-v2", "modernbert"], ("MaskedLM", text, TEXT)),
+    "marian": ("Seq2SeqLM", text_and_reply, BOTH_WAYS | {"decoder_vocab_size": 64}),
     "t5": ("Seq2SeqLM", text_and_reply, TEXT),
     "bart": ("Seq2SeqLM", text_and_reply, BOTH_WAYS),
     "m2m_100": ("Seq2SeqLM", text_and_reply, BOTH_WAYS),
