@@ -26,15 +26,20 @@ import torch
 
 import dnnl_mem as dm
 from dnnl_mem.drivers.cuda.context import relaxed
+from dnnl_mem.interop._callback import address_callback, make_immortal
+from dnnl_mem.interop._contents import unsaved_addresses
 from dnnl_mem.interop._packing import ALIGNMENT
+from dnnl_mem.interop._versions import require_torch
+
+# Tools that mock torch have every class, but no version.
+if not hasattr(torch.cuda, "MemPool"):
+    require_torch("2.5", "dnnl_mem.interop.torch")
 
 _RELEASE_LOCK = "release_lock_on_cudamalloc:True"
 _FULL_COLLECTION = 2
 
-_Allocate = ctypes.CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
 # Any C function will do that ignores its arguments and has no effect.
-_do_nothing = ctypes.CDLL(None).getpid
-_make_immortal = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_DO_NOTHING = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
 
 # The MemPools that were dropped while torch still had some of their segments.
 _ending: collections.deque[_MemPool] = collections.deque()
@@ -46,14 +51,17 @@ def mem_pool(engine: dm.Engine, *, pool: dm.Pool | None = None) -> torch.cuda.Me
     Use it with `torch.cuda.use_mem_pool`. While it lives, torch keeps every segment. Dropping it empties
     torch's cache, which blocks, and returns the idle segments; each of the others returns at the first full
     garbage collection after its last tensor or graph has gone. This call turns on torch's setting
-    `release_lock_on_cudamalloc`, and raises `UnsupportedError` without CUDA and torch's native allocator.
+    `release_lock_on_cudamalloc`, and raises `UnsupportedError` without CUDA, torch 2.10 or later, and its
+    native allocator.
 
     The segments sleep with `pool`, which first waits for the whole device. Until it wakes, torch must neither
-    use their tensors nor allocate from this MemPool.
+    use their tensors nor allocate from this MemPool. `sleep(keep=False)` still saves what any torch module
+    holds there and its `state_dict()` lacks.
     """
     index = _cuda_index(engine, pool)
     if not torch.version.cuda:
         raise dm.UnsupportedError(f"torch {torch.__version__} was built without CUDA, so it has no MemPool")
+    require_torch("2.10", "mem_pool", "_accelerator_setAllocatorSettings")
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         raise dm.UnsupportedError(f"torch's {backend} allocator has no MemPool; use its native one")
     torch.cuda.init()
@@ -95,7 +103,7 @@ class _Supplier:
         self._out_of_memory = dm.OutOfMemoryError
 
     def allocate(self, nbytes: int, device: int, stream: int | None) -> int | None:
-        """The callback. It must not raise; null makes torch raise its own out-of-memory error."""
+        """The callback. It raises only if interrupted; null makes torch raise its own out-of-memory error."""
         try:
             self._latest.pop(threading.get_ident(), None)
             try:
@@ -108,7 +116,7 @@ class _Supplier:
         # A handler may keep the record, and through an error's traceback, our callers' tensors.
         except self._out_of_memory as error:
             self._log.info("%s", str(error))
-        except BaseException as error:
+        except Exception as error:
             self._log.error("could not allocate %d bytes for torch: %s", nbytes, repr(error))
         return None
 
@@ -143,6 +151,7 @@ class _Supplier:
         segment = engine.allocate(nbytes, alignment=ALIGNMENT, stream=home, pool=pool, tag="torch")
         # torch counts on what cudaMalloc and cudaFree do: the memory is idle, and a free waits for all work.
         segment._suballocate()
+        segment._always_keep(unsaved_addresses)
         self._latest[threading.get_ident()] = address = segment.data_handle
         self.segments[address] = segment
         return address
@@ -160,9 +169,9 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
     _supplier: _Supplier | None = None
 
     def __init__(self, supplier: _Supplier) -> None:
-        callbacks = _Allocate(supplier.allocate), _do_nothing
-        allocator = torch._C._cuda_customAllocator(*(ctypes.cast(each, c_void_p).value for each in callbacks))
-        _make_immortal((allocator, callbacks))
+        allocate = address_callback(supplier.allocate, c_size_t, c_int, c_void_p)
+        allocator = torch._C._cuda_customAllocator(allocate, _DO_NOTHING)
+        make_immortal(allocator)
         super().__init__(allocator)
         supplier.id = super().id
         self._supplier = supplier
@@ -176,7 +185,7 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
     # The defaults outlive this module's globals.
     def __del__(
         self,
-        make_immortal: Callable[[object], None] = _make_immortal,
+        make_immortal: Callable[[object], None] = make_immortal,
         is_finalizing: Callable[[], bool] = sys.is_finalizing,
     ) -> None:
         make_immortal(self)

@@ -227,3 +227,58 @@ def test_a_graph_captured_before_a_sleep_replays_after_the_wake(keep):
             graph.replay()
             assert (y == 3 * value + 1).all()
     """)
+
+
+def test_what_a_state_dict_lacks_survives_a_discarding_sleep():
+    run("""
+        budget = dm.Pool(engine, zero_init=True)
+        pool, module = mem_pool(engine, pool=budget), torch.nn.Linear(64, 64)
+        module.register_buffer("frequencies", torch.arange(5000.0), persistent=False)
+        with use_mem_pool(pool):
+            module.cuda()
+            module.mask, cache = empty(3).fill_(1), empty(20).fill_(1)
+        budget.sleep(keep=False)
+        assert budget.stats().reserved == 0
+        budget.wake()
+        assert module.frequencies.tolist() == list(range(5000)) and module.mask.min() == 1
+        assert not module.weight.any() and not cache.any()
+    """)
+
+
+def test_ctrl_c_while_it_grows_comes_out_of_torchs_call():
+    run("""
+        import _thread, operator, signal
+        from functools import partial
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pool, results = mem_pool(engine, pool=budget), []
+        grow = partial(torch.empty, 20 * MIB, dtype=torch.uint8, device="cuda")
+        grow()
+        try:
+            with use_mem_pool(pool):
+                # No Python runs between these two, so the signal is pending as torch calls us.
+                results.extend(map(operator.call, [_thread.interrupt_main, grow]))
+        except KeyboardInterrupt:
+            results.append("interrupted")
+        _, tensor, outcome = results
+        assert outcome == "interrupted" and engine.pointer_info(tensor.data_ptr()).pool is budget
+        assert tensor.fill_(7).min() == 7
+        assert engine.pointer_info(empty(30).data_ptr()).pool is None
+    """)
+
+
+def test_the_driver_describes_a_whole_segment_but_only_one_page():
+    """NCCL registers the range that this call gives."""
+    run("""
+        import ctypes
+
+        def described(pool):
+            with use_mem_pool(mem_pool(engine, pool=pool)):
+                tensor, size = empty(600), ctypes.c_size_t()
+            call = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
+            assert call(None, ctypes.byref(size), ctypes.c_uint64(tensor.fill_(1).data_ptr())) == 0
+            return size.value
+
+        assert described(budget) <= 256 * MIB
+        assert described(dm.Pool(engine, virtual_memory=False)) >= 600 * MIB
+    """)

@@ -1,18 +1,26 @@
 """The life of a MemPool, over a stand-in for torch's CUDA allocator."""
 
+import _thread
 import ctypes
 import gc
 import importlib
 import operator
+import signal
+import sys
 import threading
 import time
+import types
 import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 
 import dnnl_mem as dm
 from tests.helpers import KIB, MIB, assert_holds, live_bytes
 from tests.interop.fake_torch_allocator import FakeAllocator
+from tests.interop.test_flatten import MISFITS, MODULES, holding
+from tests.stress.test_interrupts import interrupt
 from tests.support import require
 
 torch = require("torch")
@@ -43,6 +51,14 @@ def test_another_allocator_is_refused_with_its_settings_untouched(fake, sim_engi
     with pytest.raises(dm.UnsupportedError, match="cudaMallocAsync"):
         mem_pool(sim_engine)
     assert fake.settings == ""
+
+
+@pytest.mark.parametrize("version", ["2.8.0+cu128", "2.9.1", "2.10.0a0+b558c986e8"])
+def test_an_old_torch_is_told_the_oldest_that_works(fake, sim_engine, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.delattr(torch._C, "_accelerator_setAllocatorSettings")
+    with pytest.raises(dm.UnsupportedError, match=r"mem_pool needs torch 2\.10 or later"):
+        mem_pool(sim_engine)
 
 
 def test_a_free_does_not_wait_for_the_gil(fake, sim_engine):
@@ -166,3 +182,98 @@ def test_it_may_be_dropped_while_its_pool_sleeps(fake, sim, sim_engine):
     assert live_bytes(sim_engine) == 0
     sim_engine.default_pool.wake()
     assert sim.used_bytes() == 0
+
+
+@pytest.fixture
+def send_signal():
+    """Makes a signal pending, as one is that arrives while C runs. Its handler exits with status 3."""
+    previous = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
+    yield partial(_thread.interrupt_main, signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def call_as_torch_does(results, *calls):
+    """With no Python between the calls, and the results in place before any runs again."""
+    results.extend(map(operator.call, calls))
+
+
+def test_a_signal_that_is_pending_as_it_grows_is_raised_once_torch_has_its_segments(
+    fake, sim_engine, send_signal
+):
+    pool = mem_pool(sim_engine)
+    grow = partial(fake.pools[pool.id].allocate, 2 * MIB, 0, None)
+    for _ in range(2):
+        results = []
+        with pytest.raises(SystemExit, match="3"):
+            call_as_torch_does(results, send_signal, grow, grow)
+        assert [sim_engine.pointer_info(address).nbytes for address in results[1:]] == [2 * MIB] * 2
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_ctrl_c_while_it_grows_is_raised_and_a_second_one_gives_up(fake, sim_engine, times):
+    pool, results = mem_pool(sim_engine), []
+    segment = sim_engine.allocate(2 * MIB)
+    with (
+        mock.patch.object(dm.Engine, "allocate", side_effect=[*[KeyboardInterrupt] * times, segment]),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        call_as_torch_does(results, partial(fake.pools[pool.id].allocate, 2 * MIB, 0, None))
+    assert results == [segment.data_handle if times == 1 else None]
+
+
+def test_ctrl_c_at_any_point_gives_torch_a_segment_or_null(fake, sim_engine):
+    pool = mem_pool(sim_engine)
+    grow = partial(fake.pools[pool.id].allocate, KIB, 0, None)
+    grow()
+    for point in range(1, len(interrupt(grow, 0)) + 1):
+        results = []
+        interrupt(partial(call_as_torch_does, results, grow), point)
+        (address,) = results
+        assert address is None or sim_engine.pointer_info(address).base == address, point
+
+
+def test_threads_that_grow_it_at_once_each_get_their_own_segment(fake, sim_engine):
+    def grow(nbytes):
+        sizes[nbytes] = {sim_engine.pointer_info(books.allocate(nbytes, 0, None)).nbytes for _ in range(50)}
+
+    pool, sizes = mem_pool(sim_engine), {}
+    books = fake.pools[pool.id]
+    threads = [threading.Thread(target=grow, args=(nbytes,)) for nbytes in (KIB, 2 * KIB)]
+    for thread in threads:
+        thread.start()
+    grow(3 * KIB)
+    for thread in threads:
+        thread.join()
+    assert sizes == {nbytes: {nbytes} for nbytes in (KIB, 2 * KIB, 3 * KIB)}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_what_a_state_dict_lacks_survives_a_discarding_sleep(fake, frozen):
+    def ones(offset):
+        floats = (ctypes.c_float * 100).from_address(address + offset * KIB)
+        return torch.frombuffer(floats, dtype=torch.float32).fill_(1)
+
+    engine = dm.Engine("cpu")
+    budget = dm.Pool(engine, zero_init=True)
+    pool = mem_pool(engine, pool=budget)
+    books = fake.pools[pool.id]
+    address = books.grow(2 * MIB)
+    module, cache = torch.nn.Module(), ones(0)
+    module.weight = torch.nn.Parameter(ones(1), requires_grad=False)
+    module.weight.state = types.SimpleNamespace(scales=ones(2))
+    module.register_buffer("frequencies", ones(3), persistent=False)
+    module.tables = {"row": module.weight[:10], "mask": [ones(4)]}
+    # The search for modules meets every other that the process has.
+    others = [build() for name, build in MODULES.items() if name != "compiled"]
+    others += [object.__new__(torch.nn.Linear), *(holding(misfit=build()) for build in MISFITS.values())]
+    (gc.freeze if frozen else gc.unfreeze)()
+    budget.sleep(keep=False)
+    gc.unfreeze()
+    budget.wake()
+    for tensor in (module.weight.state.scales, module.frequencies, module.tables["mask"][0]):
+        assert (tensor == 1).all()
+    # Frozen modules cannot be found, so then nothing may be discarded.
+    assert (module.weight == frozen).all()
+    assert (cache == frozen).all()
+    books.drop_tensor(address)
