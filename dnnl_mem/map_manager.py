@@ -31,7 +31,7 @@ from dnnl_mem.core.bypass import bypass
 from dnnl_mem.core.handles import EventHandle, queue_after, queue_of
 from dnnl_mem.core.state import Core, check_writable, core_of
 from dnnl_mem.drivers.base import Direction, Unique
-from dnnl_mem.errors import Error, InvalidArgumentError, MapError, UnmappedWarning
+from dnnl_mem.errors import DeviceLostError, Error, InvalidArgumentError, MapError, UnmappedWarning
 from dnnl_mem.layout import host
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
@@ -124,7 +124,10 @@ class _Map(Claim):
 
     def finish(self) -> None:
         """End a map whose arrays have all died."""
-        self.close(True)
+        try:
+            self.close(True)
+        except DeviceLostError:
+            self.close(False)
         self.lease = self.image = None
 
     def _write_back(self, core: Core, queue: Queue, image: Lease | Array) -> None:

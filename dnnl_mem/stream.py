@@ -172,10 +172,10 @@ class Stream(StreamHandle, Unique):
     ) -> None:
         """Do `dst[...] = src` between storages, views, NumPy arrays and buffers. It never casts.
 
-        The source is broadcast, and may overlap the destination; bare bytes need equal sizes. Between
-        storages and views of this engine the copy is queued, and blocks only if it is strided and no kernel
-        serves. A host array is filled, or free to reuse, on return; small uploads are snapshots that do not
-        block. A copy to or from another engine blocks.
+        The shapes must be equal, or for bare bytes the sizes; the two may overlap. Between storages and views
+        of this engine the copy is queued, and blocks only if it is strided and no kernel serves. A host array
+        is filled, or free to reuse, on return; small uploads are snapshots that do not block. A copy to or
+        from another engine blocks.
         """
         queue = self._open_queue()
         if (

@@ -2,8 +2,9 @@
 
 Invariants:
 
-- A copy is NumPy's assignment without its casts. The source is broadcast, and is read as it was before the
-  call, even where it overlaps the destination.
+- The source is read as it was before the call, even where it overlaps the destination.
+- `copy_rows` is NumPy's assignment without its casts, and so broadcasts. `copy` takes equal shapes, because
+  a batch of one row that silently filled a whole slot would be a wrong result.
 - Every refusal comes before the destination changes.
 - A plain array is touched only inside `wait_for_array`, because it may lie in a pool that can sleep.
 """
@@ -54,7 +55,11 @@ def copy_rows(core: Core, queue: Queue, dst: object, src: object, dst_rows: obje
     source = src._locate()[1] if isinstance(src, Operand) else host.as_array(src, "src")[0]
     written, shape = _rows_of(table, dst_rows, "dst_rows")
     read, src_shape = _rows_of(source, src_rows, "src_rows")
-    _require_assignable(table.dtype, shape, source.dtype, src_shape)
+    dtypes.require_same(table.dtype, source.dtype)
+    if not broadcasts(src_shape, shape):
+        raise InvalidArgumentError(
+            f"cannot broadcast shape {src_shape} to shape {shape}; reshape or slice one side"
+        )
     owners = [core_of(side.lease) for side in (table, source) if isinstance(side, Region)]
     if owners and core not in owners:
         require_same_engine(core, owners[0])
@@ -163,8 +168,6 @@ def upload(core: Core, queue: Queue, dst: Region, typed: bool, data: object) -> 
         dst = dst.retyped(dtypes.native(array.dtype), array.shape)
     elif not array_typed:
         array = core.addresses.wait_for_array(array, _reinterpret, array, dst.dtype, dst.shape)
-    elif array.shape != dst.shape:
-        array = broadcast(array, dst.shape)
     core.addresses.wait_for_array(array, core.mover.upload, queue, dst, array)
 
 
@@ -197,8 +200,6 @@ def download(
     elif not array_typed:
         core.addresses.wait_for_array(array, _download_bytes, core, queue, array, src)
         return
-    elif array.shape != src.shape:
-        src = src.broadcast(array.shape)
     core.addresses.wait_for_array(array, core.mover.download, queue, array, src)
 
 
@@ -211,15 +212,16 @@ def _download_bytes(core: Core, queue: Queue, array: Array, src: Region) -> None
 
 def _download_past_users(core: Core, queue: Queue, data: object, src: Region, typed: bool, name: str) -> None:
     # The queue does not become a guest, so only a visit tells a sleep to wait for it.
+    visit = visits.Visit((src.lease,).__iter__)
     try:
-        visits.under_way.append((src.lease,))
+        visits.under_way.append(visit)
         check_awake(src.lease)
         download(core, queue, data, src.under(bypass(src.lease, queue)), typed, name)
     except BaseException:
         queue.keep(src.lease)
         raise
     finally:
-        visits.under_way.remove((src.lease,))
+        visits.under_way.remove(visit)
 
 
 def _between_sides(core: Core, queue: Queue, dst: _Side, src: _Side) -> None:
@@ -273,8 +275,6 @@ def _between_regions(
         # In the source's own order, so that neither half takes more driver calls than a plain copy would.
         strides = packed_like(source.shape, source.strides, source.dtype.itemsize, source.rows is not None)
         source = _to_scratch(core, queue, to, source, strides)
-    if to.shape != source.shape:
-        source = source.broadcast(to.shape)
     same_order = to.dtype is source.dtype or to.dtype == source.dtype
     if same_order and dst_core is src_core:
         core.mover.copy(queue, to, source)
@@ -295,19 +295,20 @@ def _copy_between_peers(core: Core, queue: Queue, dst: Region, src: Region) -> b
     if not (plain and core.driver.can_reach(core_of(far.lease).driver)):
         return False
     queue.refuse_capture("copy between engines")
-    ordering.wait_for_users(far.lease, _queue_of(core, queue, far))
-    ordering.wait_for_others(near.lease, queue)
+    ordering.wait_for_users(far.lease, _queue_of(core, queue, far), far is dst)
+    ordering.wait_for_others(near.lease, queue, near is dst)
     arguments = (dst.address, src.address, dst.nbytes, Direction.DEVICE_TO_DEVICE)
+    visit = visits.Visit((far.lease,).__iter__)
     try:
-        visits.under_way.append((far.lease,))
+        visits.under_way.append(visit)
         check_awake(far.lease)
-        ordering.submit(queue, (near.lease,), core.driver.copy, *arguments)
+        ordering.submit_ordered(queue, (near.lease,), core.driver.copy, *arguments)
         queue.wait()
     except BaseException:
         queue.keep(far.lease)
         raise
     finally:
-        visits.under_way.remove((far.lease,))
+        visits.under_way.remove(visit)
     return True
 
 
@@ -332,18 +333,14 @@ def _writable_array(data: object, name: str = "dst") -> tuple[Array, bool]:
     return array, typed
 
 
-def _require_assignable(dst_dtype: DType, dst_shape: Shape, src_dtype: DType, src_shape: Shape) -> None:
-    dtypes.require_same(dst_dtype, src_dtype)
-    if dst_shape != src_shape and not broadcasts(src_shape, dst_shape):
-        raise InvalidArgumentError(
-            f"cannot copy shape {src_shape} into shape {dst_shape}, to which it does not broadcast; "
-            "reshape or slice one side"
-        )
-
-
 def _require_match(dst: _Side, src: _Side, typed: bool) -> None:
     if typed:
-        _require_assignable(dst.dtype, dst.shape, src.dtype, src.shape)
+        dtypes.require_same(dst.dtype, src.dtype)
+        if dst.shape != src.shape:
+            raise InvalidArgumentError(
+                f"cannot copy shape {src.shape} into shape {dst.shape}; reshape or slice one side, or "
+                "broadcast with copy_rows"
+            )
     elif dst.nbytes != src.nbytes:
         raise InvalidArgumentError(
             f"cannot copy {src.nbytes} bytes into {dst.nbytes}; the sizes must be equal, so take a "

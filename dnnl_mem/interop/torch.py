@@ -7,6 +7,7 @@ import torch
 import dnnl_mem as dm
 from dnnl_mem.interop._flatten import flatten_module
 from dnnl_mem.interop._mem_pool import mem_pool
+from dnnl_mem.interop._versions import require_torch
 
 __all__ = ["attach", "flatten_module", "mem_pool"]
 
@@ -21,6 +22,7 @@ def attach(device: torch.device | str | int | None = None) -> tuple[dm.Engine, d
     for another device, or for a SYCL library that we cannot call.
     """
     if device is None:
+        require_torch("2.7", "attach with no device")
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     chosen = torch.device(device)
     if chosen.type == "cpu":
@@ -29,7 +31,7 @@ def attach(device: torch.device | str | int | None = None) -> tuple[dm.Engine, d
         current = torch.cuda.current_stream(chosen)
         engine = dm.Engine(f"cuda:{current.device_index}")
         engine._serve_on(current.cuda_stream, current)
-    elif chosen.type == "xpu" and torch.version.xpu:
+    elif chosen.type == "xpu" and getattr(torch.version, "xpu", None):
         engine = _engine_on_xpu(torch.xpu.current_stream(chosen))
     else:
         raise dm.UnsupportedError(

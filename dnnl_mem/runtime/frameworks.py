@@ -17,7 +17,6 @@ Invariants:
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -25,6 +24,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from dnnl_mem.drivers.base import CapturedError, Driver
+from dnnl_mem.errors import DeviceLostError
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Fence
 from dnnl_mem.runtime.queue import HostQueue, Queue, Queues, Relay
 from dnnl_mem.runtime.roster import Roster
@@ -165,10 +165,12 @@ class Reach:
 
     def note_unmap(self, mapped_on: Queue) -> None:
         for queue in self.queues.copy():
-            if queue is not mapped_on and not queue.probe() and not queue.is_captured():
-                ticket = next(queue.backlog.tickets)
-                with contextlib.suppress(CapturedError):
+            try:
+                if queue is not mapped_on and not queue.backlog.synchronize(0.0, probing=True):
+                    ticket = next(queue.backlog.tickets)
                     self.unmapped[queue] = ticket, queue if isinstance(queue, HostQueue) else _Point(queue)
+            except (CapturedError, DeviceLostError):
+                continue
 
     def leaders(self, writing: bool) -> list[Leader]:
         """What an access must follow, once the current queues have been noted."""

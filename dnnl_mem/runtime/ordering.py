@@ -108,6 +108,14 @@ def wait_for_declared(lease: Lease, queue: Queue | None = None) -> None:
     _rely(lease, None)
 
 
+def wait_to_transfer(lease: Lease, queue: Queue, uploading: bool) -> None:
+    """`wait_for_users` for a copy that leaves its queue. An upload keeps the order that a small one has."""
+    if uploading and not queue.is_service:
+        wait_for_declared(lease, queue)
+    else:
+        wait_for_users(lease, queue, uploading)
+
+
 def wait_for_all(leases: Collection[Lease], others: Iterable[Queue] = (), writing: bool = True) -> None:
     """`wait_for_users` of each lease, with one wait for each queue, those of `others` too."""
     for queue in dict.fromkeys([*others, *(user for lease in leases for user in users(lease))]):
@@ -189,8 +197,9 @@ def submit_ordered(
     queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
 ) -> None:
     """`submit` for a caller that has waited for the frameworks, and will wait for this work."""
+    call = (threading.get_ident(), leases)
     try:
-        visits.under_way.append(leases)
+        visits.under_way.append(call)
         for lease in leases:
             origin = lease.origin
             if origin.home is not queue or not origin.pooled or origin.suspect:
@@ -199,7 +208,7 @@ def submit_ordered(
         else:
             work(queue.handle, *args)
     finally:
-        visits.under_way.remove(leases)
+        visits.under_way.remove(call)
 
 
 def _submit_in_step(

@@ -12,15 +12,17 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.lease import Door, Lease, check_awake
 
 _POLL_SECONDS = 0.001
 
-under_way: list[Iterable[Lease]] = []
-"""For each call, its leases: a plain sequence if it only queues work, else a `Visit`."""
+Brief = tuple[int, Sequence[Lease]]
+"""The thread and the leases of a call that only queues work or copies, and runs no callback."""
+
+under_way: list[Visit | Brief] = []
 
 
 class Visit:
@@ -53,7 +55,7 @@ def wait_for(door: Door) -> None:
     _wait(door, under_way.copy)
 
 
-def _wait(door: Door, calls: Callable[[], Iterable[Iterable[Lease]]]) -> None:
+def _wait(door: Door, calls: Callable[[], Iterable[Visit | Brief]]) -> None:
     while inside := [call for call in calls() if _is_behind(call, door)]:
         if any(map(_is_this_threads, inside)):
             raise InvalidArgumentError(
@@ -63,12 +65,14 @@ def _wait(door: Door, calls: Callable[[], Iterable[Iterable[Lease]]]) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _is_behind(call: Iterable[Lease], door: Door) -> bool:
-    return (isinstance(call, Visit) and call.door is door) or any(lease.origin.door is door for lease in call)
+def _is_behind(call: Visit | Brief, door: Door) -> bool:
+    if isinstance(call, Visit) and call.door is door:
+        return True
+    return any(lease.origin.door is door for lease in (call if isinstance(call, Visit) else call[1]))
 
 
-def _is_this_threads(call: Iterable[Lease]) -> bool:
-    return isinstance(call, Visit) and call.thread == threading.get_ident()
+def _is_this_threads(call: Visit | Brief) -> bool:
+    return (call.thread if isinstance(call, Visit) else call[0]) == threading.get_ident()
 
 
 def _forget_other_threads() -> None:

@@ -18,6 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from threading import get_ident
 
 import numpy as np
 
@@ -152,11 +153,12 @@ class Mover:
     def queue_staged(
         self, queue: Queue, region: Region, address: int, direction: Direction, pinned: bool = True
     ) -> None:
-        """Queue the copy between a region and its packed image at a host address."""
+        """Queue the copy between a region and its packed image on the host. The caller awaits a download."""
         driver, leases, itemsize = self._driver, (region.lease,), region.dtype.itemsize
+        submit = ordering.submit if direction is _UP else ordering.submit_ordered
         if region.dense:
             ends = (region.address, address) if direction is _UP else (address, region.address)
-            ordering.submit(queue, leases, driver.copy, *ends, region.nbytes, direction)
+            submit(queue, leases, driver.copy, *ends, region.nbytes, direction)
             return
         image = Side(address, packed_strides(region.shape, itemsize), None)
         dst, src = (_side(region), image) if direction is _UP else (image, _side(region))
@@ -165,7 +167,7 @@ class Mover:
         else:
             walk, dst_shift, src_shift = walks.plan(region.shape, itemsize, dst.strides, src.strides)
             to, source = dst.address + dst_shift, src.address + src_shift
-            ordering.submit(queue, leases, strided.copy, driver, to, source, walk, direction, pinned)
+            submit(queue, leases, strided.copy, driver, to, source, walk, direction, pinned)
 
     def upload_packed(self, queue: Queue, dst: Region, array: Array) -> None:
         """Upload a contiguous array's bytes into a dense region or rows."""
@@ -235,7 +237,7 @@ class Mover:
     def _move_in_chunks(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
         cutter = partial(chunks.cut, self._driver, region, array, direction)
         if region.nbytes > _STAGED_BYTES or not self._move_staged(queue, region, cutter, direction):
-            ordering.wait_for_users(region.lease, queue)
+            ordering.wait_to_transfer(region.lease, queue, direction is _UP)
             self.pipeline.run_chunks(cutter, region.nbytes, direction, (region.lease, array))
 
     def _move_strided_rows(
@@ -288,7 +290,7 @@ class Mover:
 
     def _copy_unstaged(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
         # With pageable memory the driver may block, out of Ctrl-C's reach, so let it find the queue idle.
-        ordering.wait_for_users(region.lease, queue)
+        ordering.wait_to_transfer(region.lease, queue, direction is _UP)
         try:
             self.queue_staged(queue, region, host.address_of(array), direction, pinned=False)
             queue.wait()
@@ -356,16 +358,16 @@ def apart_from(dst: Array, src: Array) -> Array:
 
 def _touch(queue: Queue, region: Region, writing: bool, use: Callable[..., object], *args: object) -> None:
     """Give `use` the region's host array once that is idle. No queue knows of it, so a sleep must be told."""
-    leases = (region.lease,)
+    call = (get_ident(), (region.lease,))
     try:
-        visits.under_way.append(leases)
+        visits.under_way.append(call)
         check_awake(region.lease)
-        ordering.wait_for_users(region.lease, queue)
+        ordering.wait_for_users(region.lease, queue, writing)
         if (checker := queue.context.driver.checker) is not None:
             checker.touch(*_runs_of(region), writing)
         use(region.host_array(), *args)
     finally:
-        visits.under_way.remove(leases)
+        visits.under_way.remove(call)
 
 
 def _runs_of(region: Region) -> tuple[list[int], int, Shape, Shape]:

@@ -62,7 +62,7 @@ def assign_at_random(rng, engine, other):
     ways = ["view"] * 3 + ["alias"] + ["array"] * can_be_array(storage)
     (dst, to), (src, source) = side(dst_shape, places[0], ways), side(src_shape, places[1], ways)
     stream = rng.choice([each.engine for each in (dst, src) if hasattr(each, "engine")] or [engine])
-    if dst_rows is None and src_rows is None:
+    if dst_rows is None and src_rows is None and dst_shape == src_shape:
         stream.service_stream.copy(dst, src)
     else:
         stream.service_stream.copy_rows(dst, src, dst_rows=dst_rows, src_rows=src_rows)
@@ -114,12 +114,13 @@ def test_an_overlap_larger_than_any_buffer(engine, overlap):
     values = noise(MIB // 4).view("V64").reshape(64, 64)
     to, source = OVERLAPS[overlap](expected := values.copy())
     to[...] = source.copy()
+    stream = engine.service_stream
     for kind in ["device", "host"] + ["shared"] * offers(engine, "shared"):
         for ways in ["vv"] + ["va", "av", "aa"] * can_be_array(engine.allocate(1, kind)):
             view = engine.upload(values, kind)
             dst, src = (OVERLAPS[overlap](view if way == "v" else np.asarray(view)) for way in ways)
             with small_thresholds():
-                engine.service_stream.copy(dst[0], src[1])
+                (stream.copy if to.shape == source.shape else stream.copy_rows)(dst[0], src[1])
             assert_same(view.download(), expected)
 
 
@@ -132,7 +133,7 @@ def test_storages_overlap_as_bytes(engine):
 
 def test_an_empty_destination_takes_any_source_that_broadcasts(engine):
     view, stream = engine.upload(np.arange(12).reshape(4, 3)), engine.service_stream
-    stream.copy(view[:0], view[1])
+    stream.copy_rows(view[:0], view[1])
     stream.copy_rows(view, view, dst_rows=np.zeros((2, 0), int), src_rows=[1])
     stream.copy_rows(view, view, dst_rows=np.zeros((2, 0), int), src_rows=[])
     assert_same(view.download(), np.arange(12).reshape(4, 3))
