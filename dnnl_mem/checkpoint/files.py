@@ -50,13 +50,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Shards:
 
 
 def _open_indexed(index: Index, readers: ExitStack) -> list[Shard]:
-    if missing := index.missing():
-        others = folder.offer(index.path.parent, but={index.path, *index.shards})
-        with blame(index.path):
-            raise Fault(
-                f"the shard {show(missing[0])} is missing; unless a save is under way, put it beside the "
-                f"index{others}"
-            )
+    folder.require_shards(index)
     return index.select(_open_shards(index.shards, readers))
 
 

@@ -49,7 +49,11 @@ class Index:
                 holders[tensor.name].append(shard.reader.path)
         homes = {name: self._home(name, paths) for name, paths in holders.items()}
         if absent := sorted(self._homes.keys() - homes.keys()):
-            warn(f"{str(self.path)!r} names {show(absent)}, which no shard holds; {_SAME_REVISION}")
+            with blame(self.path):
+                raise Fault(
+                    f"it names {show(absent)}, which no shard holds; {_SAME_REVISION}, or remove those "
+                    "names from the index if the model does not need them"
+                )
         if unlisted := sorted(homes.keys() - self._homes.keys()):
             warn(
                 f"{str(self.path)!r} does not name {show(unlisted)}, which its shards hold. They are "
@@ -90,5 +94,7 @@ def inside(folder: Path, name: str) -> Path:
     """The path of a file that a checkpoint names, which may not lead out of the checkpoint's folder."""
     # Judged by the name alone, because the Hugging Face cache links each file to another folder.
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-        raise Fault(f"it names {show(name)}, which lies outside its folder; move that file in")
+        raise Fault(
+            f"it names {show(name)}, which lies outside its folder; move that file in, and correct the name"
+        )
     return folder / name

@@ -75,11 +75,12 @@ def series(stem, total, numbers=None, tail=""):
 
 def fill(folder, entries):
     """A name is a file that holds one tensor of the same name. A pair is an index and its shards' names."""
-    for entry in entries:
+    for second, entry in enumerate(entries):
         if isinstance(entry, str):
             (folder / entry).write_bytes(saved(entry))
         else:
             write_index(folder, {name: name for name in entry[1]}, entry[0])
+        os.utime(folder / (entry if isinstance(entry, str) else entry[0]), (second, second))
 
 
 def indexed(name, shards):
@@ -91,6 +92,8 @@ FP16_INDEX, DIFFUSION_INDEX = "model.safetensors.index.fp16.json", f"{DIFFUSION}
 CHOSEN = {
     "a single file after shards": ([*indexed(INDEX, TWO), SINGLE], [SINGLE]),
     "a bare index": ([SINGLE, (INDEX, TWO)], [SINGLE]),
+    "an index of the single file alone": ([SINGLE, (INDEX, [SINGLE])], [SINGLE]),
+    "the drafts of a killed save": ([SINGLE, *indexed(INDEX, [".saving-1", ".saving-2"])], [SINGLE]),
     "a consolidated copy": ([SINGLE, "consolidated.safetensors"], [SINGLE]),
     "an adapter": ([SINGLE, "adapter_model.safetensors"], [SINGLE]),
     "a variant": ([SINGLE, "model.fp16.safetensors"], [SINGLE]),
@@ -128,6 +131,16 @@ REFUSED = {
     "two variants": (["model.bf16.safetensors", *indexed(FP16_INDEX, HALVES)], ["model.bf16.", FP16_INDEX]),
     "two series": ([*TWO, *series("model", 3)], [FIRST, "00001-of-00003"]),
     "a series and part of another": ([*TWO, *series("model", 3, [3])], [FIRST, "00003-of-00003"]),
+    "shards after a single file": (
+        [SINGLE, *indexed(INDEX, TWO)],
+        [f"pass {SINGLE!r}", f"pass {INDEX!r}", FIRST],
+    ),
+    "a series after a single file": ([SINGLE, *TWO], [f"pass {SINGLE!r}", FIRST, "folder of their own"]),
+    "some shards after a single file": ([SINGLE, (INDEX, TWO), FIRST], [f"pass {SINGLE!r}", FIRST, "fetch"]),
+    "an index that adds to the single file": (
+        [(INDEX, [SINGLE, "mtp.safetensors"]), "mtp.safetensors", SINGLE],
+        ["mtp.safetensors", f"pass {INDEX!r}"],
+    ),
     "a gap": (series("model", 3, [0, 1, 3]), ["skip or repeat"]),
     "a repeat": ([FIRST, "model-1-of-2.safetensors"], ["skip or repeat"]),
     "a number past the total": (series("model", 2, [2, 3]), ["skip or repeat"]),
@@ -161,15 +174,43 @@ def test_an_unclear_folder_is_refused_with_the_choices(tmp_path, case):
     assert_refused(tmp_path, *phrases)
 
 
-def test_shards_that_a_single_file_hides_draw_a_warning_if_they_are_newer(sharded):
+def test_a_single_file_and_shards_of_one_age_must_be_chosen_between(sharded):
     fill(sharded, [SINGLE])
-    assert list(contents(sharded)) == [SINGLE]
-    os.utime(sharded / SINGLE, (0, 0))
-    with pytest.warns(RuntimeWarning, match=f"newer shards.*{INDEX}"):
-        assert list(contents(sharded)) == [SINGLE]
+    for path in sharded.iterdir():
+        os.utime(path, (0, 0))
+    assert_refused(sharded, f"pass {SINGLE!r}", f"pass {INDEX!r}")
+    assert list(contents(sharded / SINGLE)) == [SINGLE]
     assert set(contents(sharded / INDEX)) == set(WEIGHT_MAP)
-    (sharded / INDEX).write_text("damaged")
-    assert list(contents(sharded)) == [SINGLE]
+
+
+def refusal(path):
+    with pytest.raises(InvalidArgumentError) as error:
+        contents(path)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("name", [INDEX, DIFFUSION_INDEX])
+def test_an_index_of_another_build_is_refused_with_the_series_beside_it(tmp_path, name):
+    fill(tmp_path, [(name, series(name.split(".")[0], 4)), *(shards := series(name.split(".")[0], 2))])
+    message = refusal(tmp_path)
+    assert str(shards) in message and "folder of their own" in message and "put it beside" not in message
+    (own := tmp_path / "own").mkdir()
+    for shard in shards:
+        (tmp_path / shard).rename(own / shard)
+    assert list(contents(own)) == shards
+
+
+def test_only_what_would_load_is_offered(tmp_path):
+    fill(tmp_path, [(INDEX, series("model", 4)), (FP16_INDEX, HALVES), FIRST, "ema.safetensors"])
+    (tmp_path / "dangling.safetensors").symlink_to("absent")
+    assert refusal(tmp_path).endswith("put it beside the index, or pass one of ['ema.safetensors']")
+
+
+@pytest.mark.parametrize("others", [series("v", 2), ["pytorch_model.bin"]])
+def test_nobody_is_told_to_pass_a_series(tmp_path, others):
+    fill(tmp_path, [*series("w", 2), *others])
+    assert refusal(tmp_path).partition(str(tmp_path))[2].count("pass") == 1
+    assert_refused(tmp_path, "folder of their own, and pass that")
 
 
 def test_a_series_that_holds_a_tensor_twice_needs_an_index(sharded):
@@ -191,17 +232,10 @@ def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path, overlay):
     assert contents(tmp_path) == contents(tmp_path / "base.safetensors") | contents(tmp_path / overlay)
 
 
-@pytest.mark.parametrize(
-    ("weight_map", "complaint"),
-    [
-        ({**WEIGHT_MAP, "d": SECOND}, r"names \['d'\], which no shard holds"),
-        ({"a": FIRST, "c": SECOND}, r"does not name \['b'\]"),
-    ],
-)
-def test_a_tensor_that_only_the_index_or_only_a_shard_names_draws_a_warning(sharded, weight_map, complaint):
+def test_a_tensor_that_only_a_shard_names_draws_a_warning(sharded):
     expected = contents(sharded)
-    write_index(sharded, weight_map)
-    with pytest.warns(RuntimeWarning, match=complaint) as caught:
+    write_index(sharded, {"a": FIRST, "c": SECOND})
+    with pytest.warns(RuntimeWarning, match=r"does not name \['b'\]") as caught:
         assert contents(sharded) == expected
     assert [warning.filename for warning in caught] == [contents.__code__.co_filename]
 
@@ -260,6 +294,7 @@ def test_a_folder_with_no_checkpoint_says_what_it_has(tmp_path):
     [
         ({**WEIGHT_MAP, "b": SECOND}, f"gives {SECOND!r} for tensor 'b', which lies in [{FIRST!r}]"),
         ({**WEIGHT_MAP, "d": "other.safetensors"}, "'other.safetensors' is missing"),
+        ({**WEIGHT_MAP, "d": SECOND}, "names ['d'], which no shard holds"),
         ({"a": "nul\0"}, "is missing"),
         ({"a": "long" * 2000}, "is missing"),
         ({"a": f"../{FIRST}"}, "outside"),

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import warnings
 
 import pytest
 
@@ -66,10 +65,11 @@ def test_a_folder_that_was_saved_over(cpu, tmp_path, order):
         with pytest.raises(dm.InvalidArgumentError, match=r"model\.fp16\.safetensors.*index\.fp16\.json"):
             cpu.load_safetensors(tmp_path)
         return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", ".*newer shards")
-        assert_loads_as_in_transformers(cpu, tmp_path, variant=None if plain else "fp16")
-    assert len(caught) == ("single" in plain and plain[-1] != "single")
+    if "single" in plain and plain[-1] != "single":
+        with pytest.raises(dm.InvalidArgumentError, match=f"pass 'model.safetensors'.*pass '{INDEX}'"):
+            cpu.load_safetensors(tmp_path)
+        return
+    assert_loads_as_in_transformers(cpu, tmp_path, variant=None if plain else "fp16")
 
 
 @pytest.mark.parametrize(
