@@ -20,8 +20,10 @@ from dnnl_mem.checkpoint.page_cache import SECTOR
 from dnnl_mem.checkpoint.reader import Reader
 from dnnl_mem.drivers.base import Direction, Driver, Walk
 from dnnl_mem.layout import walks
-from dnnl_mem.layout.geometry import Shape, ghost, in_memory_order, packed_strides
+from dnnl_mem.layout.dtypes import DType
+from dnnl_mem.layout.geometry import Shape, ghost, in_memory_order, packed_strides, reach
 from dnnl_mem.layout.host import Array, address_of, move
+from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.chunks import Chunk
 from dnnl_mem.transfer.pipeline import new_scratch
@@ -32,6 +34,7 @@ _SMALLEST_DIRECT = 256 << 10
 _MOST_BUFFERS_READ = 4
 # The thread that cuts sets the pace of a cached load, so it asks about only the ends of this many buffers.
 _CACHED_RUN = 8
+_SCRATCH_BYTES = 4 << 20
 _UP = Direction.HOST_TO_DEVICE
 
 
@@ -61,12 +64,24 @@ class Source(NamedTuple):
         for chunk in cut(self, Target(address, None, None), scratch_bytes, False):
             chunk.on_host(address_of(scratch))
 
+    def read(self, dtype: DType) -> Array:
+        """Read them into a new array on this thread."""
+        array = new_array(self.shape, dtype)
+        self.read_to(address_of(array), _SCRATCH_BYTES)
+        return array
+
     def cost(self) -> int:
         """The time that reading them takes, in bytes."""
         return self.nbytes if self.strides is None else runs.cost(_to_image(self.ghost()))
 
     def is_uncached(self) -> bool:
         return self.strides is None and _is_uncached(self, self.offset, self.nbytes)
+
+    def needs_order(self) -> bool:
+        if not (self.reader.is_streamed and self.nbytes):
+            return False
+        low, high = reach(self.shape, self.ghost().strides, self.itemsize)
+        return self.reader.needs_order(self.offset + low, high - low)
 
 
 class Target(NamedTuple):

@@ -1,4 +1,4 @@
-"""Asking whether a file's bytes are in Linux's page cache, and reading round it.
+"""Asking whether a file's bytes are in Linux's page cache, and how to read those that are not.
 
 A read with `RWF_NOWAIT` cannot be the question: it starts to fill the cache, and several file systems lack
 it. `mincore` needs a mapping, but that is never accessible, so truncating the file cannot fault. For a file
@@ -10,16 +10,18 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import re
 import weakref
 from ctypes import byref, c_int, c_int64, c_size_t, c_ubyte, c_void_p
-
-from dnnl_mem.checkpoint.descriptors import closer, open_into, through_proc
-from dnnl_mem.layout.host import bytes_at
+from pathlib import Path
 
 SECTOR = 4096
 """A direct read's address, offset and size are multiples of it, which suits nearly every disk."""
 _PROT_NONE = 0
 _MAP_FAILED = c_void_p(-1).value
+_MOUNTS = Path("/proc/self/mountinfo")
+# FUSE file systems that lie on local disks, or are made for parallel reads.
+_RANDOM_ACCESS = (b".fuse-overlayfs", b".ceph-fuse", b".glusterfs", b".hf3fs", b".juicefs")
 
 # These calls are short, so they keep the GIL.
 _libc = ctypes.PyDLL(None)
@@ -32,6 +34,8 @@ class PageCache:
     """What is cached of one file."""
 
     def __init__(self, descriptor: int, size: int) -> None:
+        self._past_end = size + mmap.PAGESIZE
+        size = self._past_end + 1
         address = _libc.mmap(None, size, _PROT_NONE, mmap.MAP_PRIVATE, descriptor, 0)
         self._address: int | None = None if address == _MAP_FAILED else address
         if self._address is not None:
@@ -45,17 +49,24 @@ class PageCache:
         failed = _libc.mincore(self._address + offset - offset % mmap.PAGESIZE, 1, byref(state))
         return not failed and not state.value & 1
 
+    def holds(self, offset: int) -> bool:
+        """Whether the byte at `offset` is known to be cached."""
+        # No page lies past the end, so that one shows whether Linux answers truly.
+        return not self.lacks(offset) and self.lacks(self._past_end)
 
-def read_direct(descriptor: int, address: int, offset: int, nbytes: int) -> bool:
-    """Read with `O_DIRECT` from a sector's start, into whole sectors. Return whether all `nbytes` came."""
-    opened: list[int] = []
-    closing = closer(opened)
-    try:
-        # The flag would hold for every thread that shares the descriptor, and the path may have moved on.
-        direct = open_into(opened, through_proc(descriptor), os.O_RDONLY | os.O_DIRECT)
-        return os.preadv(direct, [bytes_at(address, nbytes + -nbytes % SECTOR)], offset) >= nbytes
-    except OSError:
-        # File systems refuse at the open or at the read, and so does some drivers' pinned memory.
+
+def is_streamed(device: int) -> bool:
+    """Whether the device's files must be read in order, through one descriptor.
+
+    FUSE mounts of object stores, such as rclone's, run one download for each descriptor and fetch far
+    ahead. A read out of order throws that away and begins another.
+    """
+    if os.major(device):
         return False
-    finally:
-        list(closing)
+    try:
+        # `statfs` would ask the server, and gives one type for all of FUSE.
+        mounts = _MOUNTS.read_bytes()
+    except OSError:
+        return False
+    mount = re.search(rb"(?m)^\d+ \d+ 0:%d .* - fuse(\.\S+)? " % os.minor(device), mounts)
+    return mount is not None and mount[1] not in _RANDOM_ACCESS

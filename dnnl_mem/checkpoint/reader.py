@@ -5,6 +5,7 @@ Invariants:
 - Bytes come only from the file that was first opened. While its descriptor is held, a rename over it or its
   removal does no harm; once the descriptor is given up, either makes the next read raise.
 - Linux stamps a file before it changes the bytes, so `check_unchanged` vouches for all reads before it.
+- A file that has once been found changed is never trusted again.
 - Any thread may read or close. A read holds the descriptor until it ends, so its number is not reused.
 """
 
@@ -13,23 +14,26 @@ from __future__ import annotations
 import ctypes
 import operator
 import os
+import resource
 import stat
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVarTuple
 
-from dnnl_mem.checkpoint.descriptors import closer, is_spare, open_into
+from dnnl_mem.checkpoint.descriptors import closer, is_spare, open_into, through_proc
 from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame
-from dnnl_mem.checkpoint.page_cache import SECTOR, PageCache, read_direct
+from dnnl_mem.checkpoint.page_cache import SECTOR, PageCache, is_streamed
 from dnnl_mem.drivers.base import Unique
 from dnnl_mem.layout.host import Array, address_of, bytes_at
+from dnnl_mem.runtime import fork
 
 _Arguments = TypeVarTuple("_Arguments")
 
 _CHANGED = "it was {} while being read; open the path and load it again once it has been written"
-_version = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns")
-_attributes = operator.attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
+_version = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_mode", "st_uid", "st_gid")
 
 # `os.preadv` would need a Python object for each buffer.
 _preadv = ctypes.CDLL(None).preadv
@@ -40,15 +44,38 @@ _preadv.restype = ctypes.c_ssize_t
 class _Held:
     """A descriptor that closes with its last reference."""
 
-    __slots__ = ("__del__", "cache", "descriptor", "opened")
+    __slots__ = ("__del__", "cache", "descriptor", "direct", "opened")
 
     descriptor: int
 
     def __init__(self) -> None:
         self.opened: list[int] = []
         self.cache: PageCache | None = None
+        self.direct: _Held | None = None
+        """The same file, opened with `O_DIRECT`. That flag would hold for every read of a descriptor."""
         # A finalizer written in Python could take a Ctrl-C, and lose both it and the descriptor.
         self.__del__: Callable[[], object] = partial(list, closer(self.opened))
+
+    def page_cache(self, size: int) -> PageCache:
+        cache = self.cache or PageCache(self.descriptor, size)
+        # Its mapping is as large as the file, and would take address space that the tensors need.
+        if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+            self.cache = cache
+        return cache
+
+    def read_direct(self, address: int, offset: int, nbytes: int) -> bool:
+        """Read from a sector's start, into whole sectors. Return whether all `nbytes` came."""
+        try:
+            if (direct := self.direct) is None:
+                direct, flags = _Held(), os.O_RDONLY | os.O_DIRECT
+                direct.descriptor = open_into(direct.opened, through_proc(self.descriptor), flags)
+                self.direct = direct if is_spare(direct.descriptor) else None
+            return (
+                os.preadv(direct.descriptor, [bytes_at(address, nbytes + -nbytes % SECTOR)], offset) >= nbytes
+            )
+        except OSError:
+            # File systems refuse at the open or at the read, and so does some drivers' pinned memory.
+            return False
 
 
 class Reader(Unique):
@@ -62,6 +89,7 @@ class Reader(Unique):
         # The working directory may change before the file is opened again.
         self._absolute = path.absolute()
         self._closed = False
+        self._changed = False
         self._reads_directly = True
         held = _Held()
         try:
@@ -71,11 +99,18 @@ class Reader(Unique):
                 if not stat.S_ISREG(self._first.st_mode):
                     raise Fault("it is not a regular file; save the checkpoint to one first")
                 os.set_blocking(held.descriptor, True)
+                self._seen = self._first.st_ctime_ns, _links(held.descriptor, self._first)
             self._held: _Held | None = held
         finally:
             # An exception's traceback keeps this frame, and must not keep the file open.
             del held
         self.size = self._first.st_size
+        self.is_streamed = is_streamed(self._first.st_dev)
+        self._turn: AbstractContextManager[object] = nullcontext()
+        if self.is_streamed:
+            # Linux cuts a read into small ones, and those of several threads would alternate.
+            self._turn = threading.RLock()
+            fork.watch(self)
 
     def __enter__(self) -> Self:
         return self
@@ -108,12 +143,13 @@ class Reader(Unique):
 
     def is_uncached(self, offset: int, nbytes: int) -> bool:
         """Whether these bytes are better read by `read_sectors`."""
-        if not self._reads_directly or (held := self._held) is None:
+        if not self._reads_directly or (held := self._held) is None or self.is_streamed:
             return False
-        if held.cache is None:
-            held.cache = PageCache(held.descriptor, self.size)
-        # One page stands for all. Reading ahead from earlier bytes reaches the last whole one last.
-        return held.cache.lacks(offset + max(0, nbytes - SECTOR))
+        return held.page_cache(self.size).lacks(_witness(offset, nbytes))
+
+    def needs_order(self, offset: int, nbytes: int) -> bool:
+        """Whether these bytes of a streamed file must be read from first to last, by one thread."""
+        return (held := self._held) is None or not held.page_cache(self.size).holds(_witness(offset, nbytes))
 
     def read_sectors(self, buffer: int, offset: int, nbytes: int) -> None:
         """Read whole sectors, round the page cache if possible. The bytes start at `offset % SECTOR`."""
@@ -128,12 +164,16 @@ class Reader(Unique):
         except OSError:
             return False
 
+    def _after_fork(self) -> None:
+        self._turn = threading.RLock()
+
     def _call(self, action: Callable[[int, *_Arguments], None], *args: *_Arguments) -> None:
         """Call `action(descriptor, *args)`."""
         held = self._held
         try:
             if held is not None:
-                action(held.descriptor, *args)
+                with self._turn:
+                    action(held.descriptor, *args)
             elif self._closed:
                 raise Fault("it has been closed; read its tensors before the `with` block ends")
             else:
@@ -141,6 +181,9 @@ class Reader(Unique):
         except Fault:
             with blame(self.path):
                 raise
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
         finally:
             # An exception's traceback keeps this frame, and must not keep the file open.
             del held
@@ -182,18 +225,35 @@ class Reader(Unique):
                 offset += count
 
     def _fill_sectors(self, descriptor: int, buffer: int, offset: int, nbytes: int) -> None:
-        shift = offset % SECTOR
-        if not (self._reads_directly and read_direct(descriptor, buffer, offset - shift, shift + nbytes)):
+        shift, held = offset % SECTOR, self._held
+        if not (self._reads_directly and held and held.read_direct(buffer, offset - shift, shift + nbytes)):
+            del held
             self._reads_directly = False
             self._fill(descriptor, bytes_at(buffer + shift, nbytes), offset)
 
     def _compare(self, descriptor: int) -> None:
-        first, now = self._first, os.fstat(descriptor)
-        # A writer can put the modification time back, as `cp -p` may, but never the change time. That one
-        # also moves with a rename, a link or a chmod, which leave the bytes alone.
-        if _version(now) != _version(first) or (
-            now.st_ctime_ns != first.st_ctime_ns
-            and _attributes(now) == _attributes(first)
-            and self.is_at_its_path()
-        ):
-            raise Fault(_CHANGED.format("changed" if os.path.samestat(now, first) else "replaced"))
+        (change_time, links), now = self._seen, os.fstat(descriptor)
+        if _version(now) != _version(self._first):
+            self._changed = True
+        elif now.st_ctime_ns != change_time:
+            # A writer can put the modification time back, as `cp -p` may, but never the change time. That
+            # one also moves when the file gains or loses a name, which excuses it once.
+            seen = now.st_ctime_ns, _links(descriptor, now)
+            if seen[1] == links:
+                self._changed = True
+            self._seen = seen
+        if self._changed:
+            raise Fault(_CHANGED.format("changed" if os.path.samestat(now, self._first) else "replaced"))
+
+
+def _links(descriptor: int, status: os.stat_result) -> tuple[int, str]:
+    """How many names the file has, and what has become of the one that it was opened by."""
+    try:
+        return status.st_nlink, os.readlink(through_proc(descriptor))
+    except OSError:
+        return status.st_nlink, ""
+
+
+def _witness(offset: int, nbytes: int) -> int:
+    """One page stands for all. Reading ahead from earlier bytes reaches the last whole one last."""
+    return offset + max(0, nbytes - SECTOR)

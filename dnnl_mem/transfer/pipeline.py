@@ -27,6 +27,7 @@ from dnnl_mem.drivers.base import Direction, Driver
 from dnnl_mem.layout.host import Array, address_of
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.policy import MIB
+from dnnl_mem.pool.pools import reclaiming
 from dnnl_mem.runtime import ordering, visits
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.lease import Lease
@@ -68,24 +69,29 @@ def into_memory(address: int) -> HostCopy:
 
 def new_scratch(nbytes: int) -> Array:
     """Whole pages that cost nothing until touched. They are shared, as a direct read needs across a fork."""
-    return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+    return reclaiming(partial(_map_pages, nbytes))
 
 
-def _add_scratch(owners: list[object], size: int, count: int) -> range:
-    owners.append(scratch := new_scratch(size * count))
-    return range(address_of(scratch), address_of(scratch) + size * count, size)
+def _map_pages(nbytes: int) -> Array:
+    try:
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+    except OSError as error:
+        raise MemoryError(f"cannot map a buffer of {nbytes:,} bytes ({error.strerror})") from None
 
 
 class _Buffers:
-    """One transfer's buffers, taken as they are needed. They are pageable only if none can be pinned."""
+    """One transfer's buffers, taken as they are needed. They are pageable if none can or need be pinned.
 
-    def __init__(self, staging: Staging, size: int, count: int) -> None:
+    Only the first is essential: a transfer makes do without those that memory has no room for.
+    """
+
+    def __init__(self, staging: Staging, size: int, count: int, pin: bool) -> None:
         self._staging = staging
         self._size = size
         self._count = count
         self._addresses: list[int] = []
         self.owners: list[object] = []
-        self.pinned = self._add_pinned()
+        self.pinned = pin and self._add_pinned()
 
     def __iter__(self) -> Iterator[int]:
         add = self._add_pinned if self.pinned else self._add_pageable
@@ -101,8 +107,13 @@ class _Buffers:
         return lease is not None
 
     def _add_pageable(self) -> bool:
-        self.owners.append(buffer := ctypes.create_string_buffer(self._size))
-        self._addresses.append(ctypes.addressof(buffer))
+        try:
+            self.owners.append(buffer := (_map_pages if self._addresses else new_scratch)(self._size))
+        except MemoryError:
+            if self._addresses:
+                return False
+            raise
+        self._addresses.append(address_of(buffer))
         return True
 
 
@@ -158,11 +169,13 @@ class Pipeline:
         direct: DirectCopy | None = None,
         scratch: bool = False,
         from_disk: Callable[[], bool] = bool,
+        in_order: bool = False,
     ) -> None:
         """`run` for chunks of any layout.
 
         With no direction, they get buffers only if they need `scratch`. Chunks that come `from_disk` leave
-        their workers waiting, so there may be more of those than processors.
+        their workers waiting, so there may be more of those than processors. Those that must be moved
+        `in_order` get no workers.
         """
         contended, budget = contention.expected(), self._staging.pipeline_limit
         size = max(SMALLEST_BUFFER, min(_BUFFER_BYTES, budget // 4 // SMALLEST_BUFFER * SMALLEST_BUFFER))
@@ -175,13 +188,15 @@ class Pipeline:
         if (checker := self._queues.context.driver.checker) is not None:
             for queue in queues:
                 checker.dedicate(queue.handle)
-        buffers = None if direction is None else _Buffers(self._staging, size, count)
+        pin = direction is not None
+        buffers = _Buffers(self._staging, size, count, pin) if pin or scratch else None
         addresses: Iterable[int] = [0] * count if buffers is None else buffers
         owners = [] if buffers is None else buffers.owners
-        if buffers is None and scratch:
-            addresses = _add_scratch(owners, size, count)
         crew = self._workers
         ring_senders, lane_senders = crew.senders(), crew.senders()
+        if in_order:
+            ring_senders.close()
+            lane_senders.close()
         job = (queues, direction is _DOWN, _running_total(progress))
         visit = visits.Visit(partial(_leases_in, keepalive))
         try:

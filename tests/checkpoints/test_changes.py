@@ -1,9 +1,12 @@
 """Files that change during a load, and more files than the process may hold open."""
 
+import errno
 import os
 import resource
 import shutil
+import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,9 +89,70 @@ def test_a_file_that_is_written_during_the_load_is_an_error(engine, file, change
     assert live_bytes(engine) == 0
 
 
-@pytest.mark.parametrize("change", [replace, remove, rename, link, protect])
+@pytest.mark.parametrize("change", [replace, remove, rename, link])
 def test_a_change_that_leaves_the_bytes_alone_does_no_harm(engine, file, change):
     assert_whole(load_with(engine, file, change, file), NAMES)
+
+
+def test_a_change_of_attributes_cannot_be_told_from_a_write(engine, file):
+    with pytest.raises(dm.InvalidArgumentError, match="changed while being read"):
+        load_with(engine, file, protect, file)
+
+
+@pytest.mark.parametrize("then", [Path.stat, remove, rename, link])
+def test_cp_p_of_other_weights_with_another_mode_is_an_error(engine, file, then):
+    other = file.with_name("other")
+    other.write_bytes(saved(*NAMES, value=7))
+    shutil.copystat(file, other)
+    other.chmod(0o700)
+
+    def change(path):
+        subprocess.run(["cp", "-p", other, path], check=True)
+        then(path)
+
+    with pytest.raises(dm.InvalidArgumentError, match="changed while being read"):
+        load_with(engine, file, change, file)
+
+
+@pytest.mark.parametrize("change", [rename, link])
+def test_a_new_name_does_not_excuse_a_later_write(file, change):
+    with dm.open_safetensors(file) as checkpoint:
+        let_the_clock_tick()
+        change(file)
+        assert np.array_equal(checkpoint[NAMES[-1]], EXPECTED)
+        let_the_clock_tick()
+        overwrite_keeping_the_time(file.with_name("backup"))
+        with pytest.raises(dm.InvalidArgumentError, match="changed"):
+            np.asarray(checkpoint[NAMES[-1]])
+
+
+def test_a_new_name_does_not_excuse_a_write_that_was_noticed(file):
+    with dm.open_safetensors(file) as checkpoint:
+        for change in (overwrite_keeping_the_time, rename):
+            let_the_clock_tick()
+            change(file)
+            with pytest.raises(dm.InvalidArgumentError, match="changed"):
+                np.asarray(checkpoint[NAMES[-1]])
+
+
+def test_a_symbolic_link_that_moves_on_does_not_excuse_a_write(file):
+    (latest := file.with_name("latest")).symlink_to(file)
+    with dm.open_safetensors(latest) as checkpoint:
+        let_the_clock_tick()
+        latest.unlink()
+        overwrite_keeping_the_time(file)
+        with pytest.raises(dm.InvalidArgumentError, match="changed"):
+            np.asarray(checkpoint[NAMES[-1]])
+
+
+def test_a_read_that_the_system_refuses_names_the_file(engine, file, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with dm.open_safetensors(file) as checkpoint:
+        monkeypatch.setattr(os, "preadv", failing)
+        with pytest.raises(OSError, match=f"Input/output error.*{file.name}"):
+            engine.load_safetensors(checkpoint)
 
 
 @pytest.mark.parametrize("change", [replace, remove])

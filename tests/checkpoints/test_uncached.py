@@ -101,6 +101,15 @@ def test_columns_are_read_through_the_cache(file, direct_reads):
     assert direct_reads == []
 
 
+def test_a_file_is_opened_once_for_all_its_direct_reads(file, monkeypatch):
+    real, flags = os.open, []
+    monkeypatch.setattr(os, "open", lambda *each: flags.append(each[1] & os.O_DIRECT) or real(*each))
+    with dm.open_safetensors(file) as checkpoint, uncached():
+        for name, tensor in checkpoint.items():
+            assert_equal_bytes(np.asarray(tensor), TENSORS[name])
+    assert flags == [0, os.O_DIRECT]
+
+
 @pytest.mark.parametrize(
     ("call", "code"), [("open", errno.EINVAL), ("preadv", errno.EINVAL), ("preadv", errno.EFAULT)]
 )
