@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from dnnl_mem._checks import MAX_SIZE
 from dnnl_mem.checkpoint.faults import show
@@ -12,9 +15,11 @@ from dnnl_mem.checkpoint.header import DTYPES, MAX_JSON, METADATA
 from dnnl_mem.checkpoint.writing import Placed, Source
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
+from dnnl_mem.layout.geometry import Shape
+from dnnl_mem.layout.host import address_of
+from dnnl_mem.layout.region import Region
 
 _WORD = 8
-# Types narrower than a byte load as uint8, which is saved as what it is.
 _CODES = {name: code for code, (name, bits) in DTYPES.items() if bits >= 8}
 # NumPy takes microseconds to name a dtype. A stand-in equals its unsigned type, so it cannot be a key.
 _name_of = lru_cache(64)(dtypes.name_of)
@@ -51,7 +56,10 @@ def lay_out(tensors: dict[str, Source], metadata: dict[str, str] | None) -> Layo
     starts, end = [], 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
         start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": _code(name, tensor), "shape": tensor.shape, "data_offsets": (start, end)}
+        packing = dtypes.packing_of(tensor.dtype)
+        code = _code(name, tensor) if packing is None else packing.code
+        shape = tensor.shape if packing is None else _unpacked_shape(name, tensor, packing)
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
         if tensor.nbytes:
             starts.append((start, tensor))
     text = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
@@ -83,6 +91,30 @@ def _code(name: str, tensor: Source) -> str:
             f"{', '.join(_CODES)}"
         )
     return _CODES[dtype]
+
+
+def _unpacked_shape(name: str, tensor: Source, packing: dtypes.Packing) -> Shape:
+    """The format counts elements where our shapes count bytes."""
+    if not _is_whole(tensor, packing):
+        raise InvalidArgumentError(
+            f"cannot save tensor {show(name)} as {packing.code}: its bytes cut through elements; take whole "
+            "groups of 3 bytes along the last axis, or save its view('uint8')"
+        )
+    *rows, row_bytes = tensor.shape or (1,)
+    count = row_bytes * 8 // packing.bits
+    if packing.shape is not None and not rows and count == math.prod(packing.shape):
+        return packing.shape
+    return (*rows, count)
+
+
+def _is_whole(tensor: Source, packing: dtypes.Packing) -> bool:
+    if isinstance(tensor, Region):
+        return packing.is_whole(tensor.address - tensor.lease.block.address, tensor.shape, tensor.strides)
+    if isinstance(tensor, np.ndarray):
+        base = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
+        return packing.is_whole(address_of(tensor) - address_of(base), tensor.shape, tensor.strides)
+    # A part of a file tensor keeps its packing only if it is whole.
+    return True
 
 
 def _check_length(text: bytes, what: str, remedy: str) -> None:

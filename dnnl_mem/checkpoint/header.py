@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame, parse_object, refuse_other_formats, show
 from dnnl_mem.checkpoint.reader import Reader
+from dnnl_mem.layout.dtypes import Packing
 
 MAX_JSON = 100_000_000  # the format's limit on a header, and ours on an index
 METADATA = "__metadata__"
@@ -39,7 +40,7 @@ DTYPES = {
 
 
 class TensorEntry(NamedTuple):
-    """Where one tensor lies. A packed type narrower than a byte is `"uint8"`."""
+    """Where one tensor lies. A type narrower than a byte is `"uint8"`, with a `packing`."""
 
     name: str
     dtype: str
@@ -47,6 +48,7 @@ class TensorEntry(NamedTuple):
     offset: int
     """From the start of the file, at any alignment."""
     nbytes: int
+    packing: Packing | None = None
 
 
 class Shard(NamedTuple):
@@ -122,16 +124,13 @@ def _parse_tensor(name: str, fields: object, start: int) -> TensorEntry:
         raise fault(f"is {code} of shape {show(shape)}, which does not end on a whole byte")
     if needed != nbytes:
         raise fault(f"is {code} of shape {show(shape)}, which needs {needed:,} bytes, but has {nbytes:,}")
-    return TensorEntry(name, dtype, _stored_shape(shape, bits), start + offsets[0], nbytes)
-
-
-def _stored_shape(shape: list[int], bits: int) -> tuple[int, ...]:
-    """Elements narrower than a byte are counted in bytes along the last axis, as safetensors does for F4."""
     if bits >= 8:
-        return tuple(shape)
-    row_bytes, spare_bits = divmod(shape[-1] * bits, 8)
-    # Rows that share a byte have no address of their own.
-    return (math.prod(shape) * bits // 8,) if spare_bits else (*shape[:-1], row_bytes)
+        return TensorEntry(name, dtype, tuple(shape), start + offsets[0], nbytes)
+    # The last axis counts bytes, as in `safetensors.torch`. Rows that share a byte have no address.
+    row_bytes, shared = divmod(shape[-1] * bits, 8)
+    packing = Packing(code, bits, tuple(shape) if shared else None)
+    stored = (nbytes,) if shared else (*shape[:-1], row_bytes)
+    return TensorEntry(name, dtype, stored, start + offsets[0], nbytes, packing)
 
 
 def _are_counts(values: object) -> bool:

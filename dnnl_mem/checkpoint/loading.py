@@ -3,6 +3,7 @@
 Invariants:
 
 - Every refusal, that of a file which has already changed too, comes before anything moves.
+- Each file's tensors are read in the order of their offsets, whatever the order of their names.
 - Earlier work on a tensor's memory has ended before its first chunk is cut, and the load's own work has
   ended on return. So the pipeline's queues need not become guests.
 - An exception's traceback keeps no new memory: only lists that are cleared refer to it.
@@ -11,10 +12,12 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+from dnnl_mem.checkpoint import ties
 from dnnl_mem.checkpoint.cutting import Source, Target, cut
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.tensors import FileTensor, open_safetensors
@@ -33,6 +36,7 @@ from dnnl_mem.transfer.chunks import Chunk
 _View = TypeVar("_View", bound=Operand)
 _Tensors = str | os.PathLike[str] | Mapping[str, FileTensor]
 _Progress = Callable[[int, int], object] | None
+_Pass = tuple[Collection[Source], Iterable[Target]]
 _DEVICE_KINDS = (Kind.DEVICE, Kind.SHARED)
 
 
@@ -41,7 +45,7 @@ def load(
     queue: Queue,
     path: _Tensors,
     kind: Kind,
-    empty: Callable[[str, int, str, Shape], _View],
+    empty: Callable[[str, int, Any, Shape], _View],
     progress: _Progress,
 ) -> dict[str, _View]:
     """Read each tensor into `empty(name, nbytes, dtype, shape)`, memory allocated on `queue`. Blocks."""
@@ -51,8 +55,8 @@ def load(
 
     # Fresh device memory comes about as fast as a file reads, so the two overlap.
     def targets() -> Iterator[Target]:
-        for (name, tensor), source in zip(tensors.items(), sources, strict=True):
-            views[name] = empty(name, source.nbytes, tensor._dtype, source.shape)
+        for name, tensor in tensors.items():
+            views[name] = empty(name, tensor.nbytes, tensor.dtype, tensor.shape)
             regions.append(views[name]._locate()[1])
             # From here on a sleep waits for us, but one may have come since the allocation.
             check_awake(regions[-1].lease)
@@ -61,15 +65,15 @@ def load(
 
     try:
         with _opened(path, progress) as found:
-            tensors = {name: _tensor(found, name) for name in found}
+            tensors = _in_file_order(found, names := list(found))
             sources = [tensor._source for tensor in tensors.values()]
-            _move(core, sources, targets(), kind in _DEVICE_KINDS, regions, progress)
+            _move(core, [(sources, targets())], kind in _DEVICE_KINDS, regions, progress)
+        return {name: views[name] for name in names}
     except BaseException:
         views.clear()
         raise
     finally:
         regions.clear()
-    return views
 
 
 def load_into(
@@ -85,16 +89,18 @@ def load_into(
                 f"the checkpoint has no tensor for {show(missing)}; leave those out of `into`, or load from "
                 "a mapping that gives them one"
             )
-        # Tied names share a key, so their view is read once.
-        jobs: dict[object, tuple[Source, Region]] = {}
-        for name, view in views.items():
-            tensor = _tensor(found, name)
-            region = _destination(core, name, view, tensor)
-            jobs[region.address, region.nbytes, region.shape, region.strides] = tensor._source, region
-        sources, regions = [source for source, _ in jobs.values()], [region for _, region in jobs.values()]
+        parts = [
+            ties.Part(name, tensor._source, _destination(core, name, views[name], tensor))
+            for name, tensor in _in_file_order(found, views).items()
+        ]
+        passes = [
+            ([part.source for part in each], [_target(core, part.region) for part in each])
+            for each in ties.reconcile(parts)
+        ]
+        regions = [part.region for part in parts]
         ordering.wait_for_all([region.lease for region in regions], filter(None, [queue]))
-        targets = [_target(core, region) for region in regions]
-        _move(core, sources, targets, any(target.driver for target in targets), regions, progress)
+        to_device = any(target.driver for _, targets in passes for target in targets)
+        _move(core, passes, to_device, regions, progress)
     return views
 
 
@@ -110,6 +116,16 @@ def _opened(
             f"path must be a path or a mapping of names to file tensors, not {type(path).__name__}"
         )
     return open_safetensors(path)
+
+
+def _in_file_order(found: Mapping[str, FileTensor], names: Iterable[str]) -> dict[str, FileTensor]:
+    files: dict[object, int] = {}
+
+    def position(item: tuple[str, FileTensor]) -> tuple[int, int]:
+        source = item[1]._source
+        return files.setdefault(source.reader, len(files)), source.offset
+
+    return dict(sorted(((name, _tensor(found, name)) for name in names), key=position))
 
 
 def _tensor(tensors: Mapping[str, FileTensor], name: str) -> FileTensor:
@@ -138,7 +154,8 @@ def _destination(core: Core, name: str, view: object, tensor: FileTensor) -> Reg
     core.check_access(region, True, action)
     if region.shape != tensor.shape:
         raise InvalidArgumentError(
-            f"cannot {action} shape {region.shape}: it has shape {tensor.shape}; slice one side"
+            f"cannot {action} shape {region.shape}: it has shape {tensor.shape}; slice one side, or "
+            "reshape or transpose the view"
         )
     try:
         dtypes.require_same(region.dtype, tensor.dtype)
@@ -155,33 +172,35 @@ def _target(core: Core, region: Region) -> Target:
 
 
 def _move(
-    core: Core,
-    sources: Collection[Source],
-    targets: Iterable[Target],
-    to_device: bool,
-    regions: list[Region],
-    progress: _Progress,
+    core: Core, passes: Sequence[_Pass], to_device: bool, regions: list[Region], progress: _Progress
 ) -> None:
-    readers = dict.fromkeys(source.reader for source in sources)
-    total = sum(source.nbytes for source in sources)
+    readers = dict.fromkeys(source.reader for sources, _ in passes for source in sources)
+    sizes = [sum(source.nbytes for source in sources) for sources, _ in passes]
+    total, direction = sum(sizes), Direction.HOST_TO_DEVICE if to_device else None
 
-    def chunks(limit: int, pinned: bool) -> Iterator[Chunk]:
-        for source, target in zip(sources, targets, strict=True):
-            yield from cut(source, target, limit, pinned)
+    def run(sources: Collection[Source], targets: Iterable[Target], earlier: int) -> None:
+        def chunks(limit: int, pinned: bool) -> Iterator[Chunk]:
+            for source, target in zip(sources, targets, strict=True):
+                yield from cut(source, target, limit, pinned)
 
-    def report(done: int) -> None:
-        if progress is not None:
-            progress(done, total)
+        def report(done: int) -> None:
+            if progress is not None:
+                progress(earlier + done, total)
 
-    def cold() -> bool:
-        return any(map(Source.is_uncached, sources))
+        def cold() -> bool:
+            return any(map(Source.is_uncached, sources))
+
+        # The number of workers goes by the bytes that are read, which for a thin slice are far more.
+        work, in_order = sum(map(Source.cost, sources)), any(map(Source.needs_order, sources))
+        core.mover.pipeline.run_chunks(
+            chunks, work, direction, regions, report, scratch=True, from_disk=cold, in_order=in_order
+        )
 
     for reader in readers:
         reader.check_unchanged()
-    # The number of workers goes by the bytes that are read, which for a thin slice are far more.
-    work, direction = sum(map(Source.cost, sources)), Direction.HOST_TO_DEVICE if to_device else None
-    core.mover.pipeline.run_chunks(chunks, work, direction, regions, report, scratch=True, from_disk=cold)
+    for each, earlier in zip(passes, itertools.accumulate(sizes, initial=0), strict=False):
+        run(*each, earlier)
     for reader in readers:
         reader.check_unchanged()
-    if total == 0:
-        report(0)
+    if total == 0 and progress is not None:
+        progress(0, 0)

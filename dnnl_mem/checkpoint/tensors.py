@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import EllipsisType
-from typing import Self, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 from numpy.typing import DTypeLike
 
@@ -16,11 +17,9 @@ from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array, address_of
 from dnnl_mem.layout.indices import BadIndexError, basic_key
-from dnnl_mem.pool.policy import MIB
-from dnnl_mem.pool.pools import new_array
+from dnnl_mem.pool.pools import reclaiming
 
 _Index = SupportsIndex | slice | EllipsisType | None
-_SCRATCH_BYTES = 4 * MIB
 
 
 class FileTensor:
@@ -31,7 +30,7 @@ class FileTensor:
 
     __slots__ = ("_dtype", "_source")
 
-    def __init__(self, source: Source, dtype: str) -> None:
+    def __init__(self, source: Source, dtype: DType) -> None:
         self._source = source
         self._dtype = dtype
 
@@ -42,7 +41,7 @@ class FileTensor:
     @property
     def dtype(self) -> DType:
         """Without `ml_dtypes`, bfloat16 and the float8 types show as unsigned integers."""
-        return dtypes.resolve(self._dtype)
+        return self._dtype
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +58,10 @@ class FileTensor:
         except (IndexError, OverflowError, ValueError) as error:
             refusal = InvalidArgumentError if isinstance(error, ValueError) else BadIndexError
             raise refusal(f"cannot index a file tensor of shape {source.shape}: {error}") from None
-        return FileTensor(source.like(part), self._dtype)
+        dtype, packing = self._dtype, dtypes.packing_of(self._dtype)
+        if packing and not packing.is_whole(address_of(part) - source.offset, part.shape, part.strides):
+            dtype = dtypes.resolve("uint8")
+        return FileTensor(source.like(part), dtype)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Read the elements into a new array that the caller owns. Blocks."""
@@ -67,13 +69,12 @@ class FileTensor:
             raise InvalidArgumentError("a file tensor cannot become an array without a copy")
         source = self._source
         source.reader.check_unchanged()
-        array = new_array(source.shape, self.dtype)
-        source.read_to(address_of(array), _SCRATCH_BYTES)
+        array = source.read(self._dtype)
         source.reader.check_unchanged()
-        return array if dtype is None else array.astype(dtype, copy=False)
+        return array if dtype is None else reclaiming(partial(array.astype, dtype, copy=False))
 
     def __repr__(self) -> str:
-        return f"<FileTensor {self._dtype} {self.shape} in {str(self._source.reader.path)!r}>"
+        return f"<FileTensor {dtypes.name_of(self._dtype)} {self.shape} in {str(self._source.reader.path)!r}>"
 
 
 class Checkpoint(Mapping[str, FileTensor]):
@@ -81,11 +82,13 @@ class Checkpoint(Mapping[str, FileTensor]):
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
-        self._tensors = {
-            name: FileTensor(Source(reader, offset, dtypes.resolve(dtype).itemsize, shape, None, size), dtype)
-            for reader, entries, _ in shards
-            for name, dtype, shape, offset, size in entries
-        }
+        self._tensors: dict[str, FileTensor] = {}
+        for reader, entries, _ in shards:
+            for name, type_name, shape, offset, nbytes, packing in entries:
+                dtype = dtypes.resolve(type_name) if packing is None else packing.dtype()
+                self._tensors[name] = FileTensor(
+                    Source(reader, offset, dtype.itemsize, shape, None, nbytes), dtype
+                )
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -119,7 +122,10 @@ def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
     """A read-only mapping of names to file tensors, from a safetensors file, an index or a folder.
 
     Blocks while it reads and checks the headers, and reads nothing else. A folder gives the checkpoint that
-    transformers would load. The files stay open until the caller closes the mapping, or has dropped both it
-    and its tensors. A faulty or unclear checkpoint raises `InvalidArgumentError`.
+    transformers would load, unless it may be a leftover. The files stay open until the caller closes the
+    mapping, or has dropped both it and its tensors. A faulty or unclear checkpoint raises
+    `InvalidArgumentError`.
     """
-    return Checkpoint(open_checkpoint(path))
+    # A header of 100 MB takes several times that to parse.
+    reclaim: Any = reclaiming
+    return Checkpoint(reclaim(partial(open_checkpoint, path)))

@@ -1,13 +1,15 @@
 """Element types: NumPy's own, and the narrow floats that it lacks.
 
 Without `ml_dtypes`, a narrow float is an unsigned dtype that carries its real name as metadata.
+Floats narrower than a byte stay packed, in a `uint8` that is plain bytes for every purpose but a save.
 """
 
 from __future__ import annotations
 
 import importlib
+import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +31,38 @@ NARROW_FLOATS = {
 }
 _PACKED = re.compile(r"u?int[124]|float[46]_\w+")
 _METADATA_KEY = "dnnl_mem"
+_PACKING_KEY = "dnnl_mem.packing"
 _CACHE_LIMIT = 256
 
 # Keyed by names and scalar types only: dtypes that differ in metadata compare equal.
 _resolved: dict[object, DType] = {}
+
+
+class Packing(NamedTuple):
+    """What the bytes of a `uint8` hold."""
+
+    code: str
+    """The name that safetensors gives the type."""
+    bits: int
+    shape: tuple[int, ...] | None
+    """The shape in elements, if rows share bytes and the bytes therefore have one axis."""
+
+    def dtype(self) -> DType:
+        # A plain tuple, so that a pickled array needs none of our modules.
+        return np.dtype(np.uint8, metadata={_PACKING_KEY: tuple(self)})
+
+    def is_whole(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+        """Whether these bytes, `offset` bytes after the start of some element, cut no element apart."""
+        group = math.lcm(self.bits, 8) // 8
+        if group == 1 or 0 in shape:
+            return True
+        steps = [stride for extent, stride in zip(shape[:-1], strides[:-1], strict=True) if extent > 1]
+        return strides[-1:] == (1,) and math.gcd(offset, shape[-1], *steps) % group == 0
+
+
+def packing_of(dtype: DType) -> Packing | None:
+    fields = None if dtype.metadata is None else dtype.metadata.get(_PACKING_KEY)
+    return None if fields is None else Packing(*fields)
 
 
 def resolve(spec: Any) -> DType:
@@ -87,8 +117,8 @@ def has_holes(dtype: DType) -> bool:
 
 
 def require_same(dst: DType, src: DType) -> None:
-    """Raise unless the two are equal, byte order aside. Bare unsigned bits match any stand-in."""
-    differ = is_stand_in(dst) and is_stand_in(src) and name_of(dst) != name_of(src)
+    """Raise unless the two are equal, byte order aside. Bare unsigned bits match any that carry a name."""
+    differ = dst.metadata and src.metadata and len({_carried(dst), _carried(src)} - {None}) > 1
     if differ or (dst != src and native(dst) != native(src)):
         raise InvalidArgumentError(
             f"cannot copy {_shown(src)} into {_shown(dst)}: a copy never casts; convert the values first, "
@@ -96,8 +126,14 @@ def require_same(dst: DType, src: DType) -> None:
         )
 
 
+def _carried(dtype: DType) -> str | None:
+    if packing := packing_of(dtype):
+        return packing.code
+    return name_of(dtype) if is_stand_in(dtype) else None
+
+
 def _shown(dtype: DType) -> str:
-    return name_of(dtype) if is_stand_in(dtype) else str(dtype)
+    return _carried(dtype) or str(dtype)
 
 
 def _from_name(name: str) -> DType:

@@ -10,6 +10,7 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.checkpoint import reader
+from dnnl_mem.layout.region import Region
 from dnnl_mem.testing import SimulatedDevice
 from tests.checkpoints.slices import assert_equal_bytes, check_random_loads, filled, save, uncached
 from tests.checkpoints.support import bytes_read, io_count
@@ -76,6 +77,21 @@ def test_a_permuted_view_costs_its_own_bytes_and_few_calls(checkpoint, device, n
         with bounded(sim, tensor.nbytes, 40):
             engine.load_safetensors({name: tensor}, into={name: view})
         assert np.array_equal(view.download(), np.asarray(tensor))
+
+
+def test_one_tensor_under_two_tied_names_is_read_once(sim_engine, checkpoint):
+    view, before = sim_engine.empty(W.shape, W.dtype), bytes_read()
+    sim_engine.load_safetensors(dict.fromkeys("ab", checkpoint["w"]), into=dict.fromkeys("ab", view))
+    assert W.nbytes <= bytes_read() - before < 1.1 * W.nbytes
+
+
+def test_the_columns_of_a_fused_weight_are_not_compared_in_pairs(sim_engine, checkpoint, monkeypatch):
+    fused, exact_tests = sim_engine.empty((4, 256), W.dtype), []
+    monkeypatch.setattr(Region, "overlaps", lambda *pair: exact_tests.append(pair))
+    columns = {str(column): checkpoint["w"][:4, column] for column in range(256)}
+    sim_engine.load_safetensors(columns, into={name: fused[:, int(name)] for name in columns})
+    assert not exact_tests
+    assert_equal_bytes(fused.download(), W[:4, :256])
 
 
 def test_wide_gaps_are_not_read(checkpoint):

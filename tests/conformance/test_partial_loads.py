@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from tests.checkpoints.slices import assert_equal_bytes, check_random_loads, filled, save, uncached
+from tests.checkpoints.slices import (
+    assert_equal_bytes,
+    check_random_loads,
+    filled,
+    random_key,
+    save,
+    uncached,
+)
 from tests.contention import contended
 from tests.helpers import KINDS, MIB, assert_same, live_bytes, offers
 
@@ -73,12 +80,75 @@ def test_into_shareable_memory(engine, file):
     assert_same(view.download(), A)
 
 
-def test_a_view_with_two_names_is_read_once_from_the_last(engine, file):
-    view, totals = zeros(engine), set()
+def test_a_view_with_two_names_and_equal_tensors_is_loaded_once(engine, tmp_path):
+    values = np.where(A % 2, np.nan, A).astype("f4")
+    file = save({"a": values, "b": values.copy()}, tmp_path / "model.safetensors")
+    view, totals = zeros(engine, dtype="f4"), set()
     tied = {"b": view, "a": view[...]}
     assert engine.load_safetensors(file, into=tied, progress=lambda _, total: totals.add(total)) == tied
     assert totals == {A.nbytes}
-    assert_same(view.download(), A)
+    assert_equal_bytes(view.download(), values)
+
+
+TIES = {
+    "the same view": lambda x: (x, x),
+    "transposed": lambda x: (x, x.T),
+    "reshaped": lambda x: (x, x.reshape(-1)),
+    "reversed": lambda x: (x[::-1], x[:, ::-1]),
+    "a padded vocabulary": lambda x: (x, x[:5]),
+    "one row in common": lambda x: (x[:5], x[4:]),
+    "one column in common": lambda x: (x[:, :4], x[:, 3:]),
+    "a row and a column": lambda x: (x[4], x[:, 3]),
+    "one element": lambda x: (x, x[4, 3, ...]),
+    "another type": lambda x: (x[1:], x.view("u1")[:, 13:]),
+}
+
+
+@pytest.mark.parametrize("tie", TIES)
+@pytest.mark.parametrize("piece", [40, MIB])
+def test_views_that_share_memory_load_only_if_their_tensors_agree(engine, tmp_path, monkeypatch, tie, piece):
+    monkeypatch.setattr("dnnl_mem.checkpoint.ties._PIECE_BYTES", piece)
+    other, expected, view = A.copy(), np.zeros_like(A), zeros(engine)
+    other[4, 3] ^= 1 << 16
+    (embed, head), into = TIES[tie](A), dict(zip(("embed", "head"), TIES[tie](view), strict=True))
+    file = save({"embed": embed.copy(), "head": TIES[tie](other)[1].copy()}, tmp_path / "model.safetensors")
+    with pytest.raises(dm.InvalidArgumentError, match=r"(?=.*'embed')(?=.*'head').*different values"):
+        engine.load_safetensors(file, into=into)
+    assert not view.download().any()
+
+    file, reports = save({"embed": embed.copy(), "head": head.copy()}, file), []
+    engine.load_safetensors(file, into=into, progress=lambda *each: reports.append(each))
+    assert reports == sorted(reports) and reports[-1][0] == reports[-1][1]
+    for part, values in zip(TIES[tie](expected), (embed, head), strict=True):
+        part[...] = values
+    assert_same(view.download(), expected)
+
+
+def test_random_views_of_one_memory_are_refused_exactly_when_they_disagree(engine, tmp_path):
+    rng, arrays, refused = random.Random(0), {"a": A, "b": B}, 0
+    with dm.open_safetensors(save(arrays, tmp_path / "model.safetensors")) as checkpoint:
+        for _ in range(150):
+            view, expected = zeros(engine), np.zeros_like(A)
+            parts = {name: (rng.choice("ab"), random_key(rng, A.shape)) for name in "xyz"}
+            for source, key in parts.values():
+                expected[key] = arrays[source][key]
+            tensors = {name: checkpoint[source][key] for name, (source, key) in parts.items()}
+            into = {name: view[key] for name, (_, key) in parts.items()}
+            if all(np.array_equal(expected[key], arrays[source][key]) for source, key in parts.values()):
+                engine.load_safetensors(tensors, into=into)
+                assert_same(view.download(), expected)
+            else:
+                refused += 1
+                with pytest.raises(dm.InvalidArgumentError, match="different values"):
+                    engine.load_safetensors(tensors, into=into)
+    assert 20 < refused < 130
+
+
+def test_two_imports_of_one_array_are_tied(engine, file):
+    array = np.zeros_like(A)
+    into = {name: engine.wrap(array).view("i4", A.shape) for name in "ab"}
+    with pytest.raises(dm.InvalidArgumentError, match="different values"):
+        engine.load_safetensors(file, into=into)
 
 
 def test_a_load_follows_the_work_on_its_views(engine, file):
