@@ -37,7 +37,7 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
-from dnnl_mem.runtime import claims, cleanup, ordering
+from dnnl_mem.runtime import claims, cleanup, ordering, reach
 from dnnl_mem.runtime.caller import is_within
 from dnnl_mem.runtime.claims import Claim, Footprint
 from dnnl_mem.runtime.context import Context, release
@@ -77,6 +77,7 @@ class _Map(Claim):
         "lease",
         "lock",
         "queue",
+        "readers",
         "region",
         "role",
         "span",
@@ -94,6 +95,8 @@ class _Map(Claim):
     image: Lease | Array | None
     """What stands in for the memory: pinned staging, a pageable array, or `None` for a direct map."""
     queue: Queue | None
+    readers: tuple[Queue, ...]
+    """The frameworks' queues that were current when it opened."""
     lock: threading.RLock
     handle: ref[Mapping]
     watch: ref[Array] | None
@@ -108,18 +111,23 @@ class _Map(Claim):
             if self.watch is None or lease is None or queue is None:
                 return True
             origin, core = lease.origin, core_of(lease)
-            arrived = not (write_back and self.writing)
-            if not arrived and (origin.movable is None or origin.movable.in_place()):
-                if image is not None:
+            if (readers := core.frameworks.current()) is not self.readers:
+                readers += self.readers
+            if type(image) is Lease:
+                note_readers(image, (queue, *readers), lease)
+            elif image is None and self.start != self.end:
+                # On a stream of the user's, a framework's read only delays the memory's reuse.
+                ordering.hand_out(core.frameworks, lease, readers, self if queue.is_service else None)
+                if readers and queue.is_service:
+                    reach.note_unmap(lease, queue)
+            arrived = True
+            if write_back and self.writing:
+                arrived = origin.movable is None or origin.movable.in_place()
+                if arrived and image is not None:
                     self._write_back(core, queue, image)
-                arrived = True
-            if image is None:
-                if self.start != self.end and origin.maps_directly:
-                    ordering.end_direct_map(core.frameworks, lease, queue, self)
-            elif type(image) is Lease:
-                note_readers(image, (queue, *core.frameworks.current()), lease)
             core.claims.remove(self)
             self.watch = self.span = self.region = self.queue = self.detail = None
+            self.readers = ()
             return arrived
 
     def finish(self) -> None:
@@ -300,7 +308,6 @@ class MapManager(Unique):
                 pass
             elif origin.maps_directly and (region is None or region.rows is None):
                 ordering.wait_for_users(lease, queue, writing)
-                ordering.begin_direct_map(core.frameworks, span[0])
                 if region is not None:
                     address, strides = region.address, region.strides
                 if (checker := core.driver.checker) is not None:
@@ -321,9 +328,8 @@ class MapManager(Unique):
             state.__array_interface__ = host.interface(address, dtype, shape, strides, not writing)
             array = np.asarray(state)
             mapping = self._new_handle(state, array)
+            state.readers = core.frameworks.current()
             state.watch = ref(array, partial(_dropped, state))
-            if type(state.image) is Lease:
-                note_readers(state.image, (queue, *core.frameworks.current()), span[0])
             if downloading:
                 queue.wait()
             return mapping

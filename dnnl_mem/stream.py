@@ -16,7 +16,7 @@ from dnnl_mem.drivers.base import Unique
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.layout.host import HostData, Indices
 from dnnl_mem.pool.pools import Pools
-from dnnl_mem.runtime import backlog, ordering, visits
+from dnnl_mem.runtime import backlog, ordering, reach, visits
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, Fence
 from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.keeper import Keeper
@@ -235,7 +235,7 @@ class Stream(StreamHandle, Unique):
             handle = queue.expose()
             for lease in leases:
                 ordering.declare(queue, lease)
-            followers = ordering.follow_frameworks(queue, leases, len(leases))
+            followers = reach.follow(queue, leases, len(leases)) if queue.is_service else ()
             try:
                 if (turn := queue.context.driver.exclusive(handle)) is None:
                     yield handle
@@ -244,7 +244,8 @@ class Stream(StreamHandle, Unique):
                     with queue.lock, turn:
                         yield handle
             finally:
-                ordering.lead_frameworks(queue, followers)
+                for follower in followers:
+                    follower.follow(queue)
                 ordering.outlast(queue, leases)
         finally:
             visits.under_way.remove(visit)

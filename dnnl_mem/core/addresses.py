@@ -15,7 +15,7 @@ from dnnl_mem.layout import host
 from dnnl_mem.layout.host import Array
 from dnnl_mem.pool import pools, territory
 from dnnl_mem.pool.pools import Pools
-from dnnl_mem.runtime import ordering, visits
+from dnnl_mem.runtime import ordering, reach, visits
 from dnnl_mem.runtime.block_index import BlockIndex
 from dnnl_mem.runtime.frameworks import Frameworks
 from dnnl_mem.runtime.lease import Door, Lease, Origin, Span, check_awake, lend
@@ -96,7 +96,7 @@ class Addresses:
             base = None if base.block.suballocated else base
         if base is not None:
             origin.base, origin.owner = base, (owner, base)
-        if (held := None if tensor is None else owners.hold(tensor, address, nbytes)) is not None:
+        if (held := None if tensor is None else owners.hold(tensor, address, nbytes, kind)) is not None:
             # That is enough. A capsule would hide its tensor from the collector, and the tensor may keep us.
             origin.lender = held
         if (movable := held or (None if base is None else base.origin.movable)) is not None:
@@ -142,7 +142,7 @@ class Addresses:
         )
         # Whoever has the memory may give it to a framework. If it is another engine's, that knows.
         if span[0].origin.base is None:
-            ordering.share(self._frameworks, span[0])
+            reach.share(self._frameworks, span[0])
         return span
 
     def pin(self, array: Array, buffer: object) -> Span:
@@ -158,7 +158,7 @@ class Addresses:
         span = self.borrow(
             address, nbytes, kind, buffer, read_only=read_only, give_back=unpin, tensor=array, base=lease
         )
-        ordering.share(self._frameworks, span[0])
+        reach.share(self._frameworks, span[0])
         return span
 
     def _may_alias(self, lease: Lease) -> bool:

@@ -302,7 +302,7 @@ def _copy_between_peers(core: Core, queue: Queue, dst: Region, src: Region) -> b
     try:
         visits.under_way.append(visit)
         check_awake(far.lease)
-        ordering.submit_ordered(queue, (near.lease,), core.driver.copy, *arguments)
+        ordering.submit(queue, (near.lease,), core.driver.copy, *arguments, awaited=True)
         queue.wait()
     except BaseException:
         queue.keep(far.lease)

@@ -4,14 +4,16 @@ It does so in `share_memory_`, in `resize_` and when it is sent to a worker, and
 refers to the tensor. Each use of ours looks first whether that has happened. Invariants:
 
 - On the host, the right to free the bytes is ours for as long as any loan of them lives. So arrays over them
-  stay valid. The storage refers to whatever has that right, so it never loses bytes that it still uses.
+  stay valid. The last loan gives the right back, or frees the bytes if the storage has left them.
 - On a device torch has to keep that right, or it would ignore the user's `record_stream`. Its allocator is
   told to put off reusing the bytes until our work has ended.
 """
 
 from __future__ import annotations
 
-import operator
+import ctypes
+import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable
@@ -21,30 +23,22 @@ from typing import Any
 import numpy as np
 
 from dnnl_mem.drivers import registry
+from dnnl_mem.drivers.base import Kind
 from dnnl_mem.layout.host import WORDS
-from dnnl_mem.runtime import fork
 from dnnl_mem.runtime.lease import Lease, Movable
 from dnnl_mem.runtime.queue import Queue
 
 _VIEWS = (np.ndarray, memoryview)
-_ATTRIBUTE = "_dnnl_mem_allocation"
+_DEVICE = Kind.DEVICE
 # A `c10::StorageImpl` has a data pointer in its first words, then a deleter, then the deleter's argument.
 _FIRST_WORDS = 5
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 # By device, a stream that follows our work on torch's memory. torch may use it at any time, so it never ends.
 _followers: dict[Hashable, int] = {}
-
-
-class _Lock:
-    def __init__(self) -> None:
-        self._after_fork()
-        fork.watch(self)
-
-    def _after_fork(self) -> None:
-        self.lock = threading.RLock()
-
-
-_lending = _Lock()
+# By the place of a storage's data pointer, and that pointer.
+_allocations: dict[tuple[int, int], _Allocation] = {}
+_lock = threading.RLock()
 
 
 def storage_of(owner: object) -> Any:
@@ -55,14 +49,14 @@ def storage_of(owner: object) -> Any:
     return None if method is None else method()
 
 
-def hold(owner: object, address: int, nbytes: int) -> Movable | None:
+def hold(owner: object, address: int, nbytes: int, kind: Kind) -> Movable | None:
     """If these bytes are in a torch storage of `owner`, a hold on that storage."""
     if (storage := storage_of(owner)) is None:
         return owner.origin.movable if isinstance(owner, Lease) else None
     start, size = storage.data_ptr(), storage.nbytes()
     if not start <= address <= start + size - nbytes:
         return None
-    on_host = type(storage).__module__ == "torch.storage" and storage.device.index is None
+    on_host = kind is not _DEVICE and _is_torchs(storage) and storage.device.index is None
     return (_HostHold if on_host else _Hold)(storage, start, size, address + nbytes - start)
 
 
@@ -87,83 +81,91 @@ class _Hold:
     def _find_follower(self, queue: Queue) -> tuple[int, Callable[[], object]] | None:
         """A native stream, and what tells torch's allocator of it; `None` if torch takes no such stream."""
         driver, storage = queue.context.driver, self._storage
-        if type(storage).__module__ != "torch.storage" or not registry.shares_streams(driver):
+        if not (_is_torchs(storage) and registry.shares_streams(driver)):
             return None
         identity, torch = driver.traits.identity, sys.modules["torch"]
         handle = _followers.get(identity) or _followers.setdefault(identity, driver.create_stream())
         stream = torch.get_device_module(storage.device).ExternalStream(handle, storage.device)
-        tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (0,))
-        self._record = handle, partial(tensor.record_stream, stream)
+        self._record = handle, partial(_tensor_over(storage).record_stream, stream)
         return self._record
 
 
 class _HostHold(_Hold):
-    __slots__ = ("_allocation",)
-
-    def __init__(self, storage: Any, start: int, nbytes: int, needed: int) -> None:
-        super().__init__(storage, start, nbytes, needed)
-        if storage.is_shared():
-            # torch knows shared memory by its deleter. Only a resize moves it, and `numpy` forbids those.
-            torch = sys.modules["torch"]
-            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (0,)).numpy()
-            return
-        with _lending.lock:
-            allocation = vars(storage).get(_ATTRIBUTE)
-            if allocation is None or not allocation.join(storage, id(self)):
-                vars(storage)[_ATTRIBUTE] = allocation = _Allocation(storage)
-                allocation.join(storage, id(self))
-            self._allocation = allocation
-
-    def outlast(self, queue: Queue) -> None:
-        """The queue keeps this hold, and so the bytes."""
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not finalizing() and (allocation := getattr(self, "_allocation", None)) is not None:
-            with _lending.lock:
-                allocation.leave(self._storage, id(self))
-
-
-class _Allocation:
-    """A second storage over the same bytes, which has the first one's deleter while there are holds.
+    """While any lives, the storage's deleter is one that does nothing.
 
     torch's own `_swap_data_ptr_` is only in 2.13 and later. It would also make the storage fixed in size, and
     hide pinned memory from the allocator that guards its asynchronous copies.
     """
 
-    __slots__ = ("_holds", "_idle", "_index", "_start", "_twin")
+    __slots__ = ("_place",)
 
-    def __init__(self, storage: Any) -> None:
-        self._holds: set[int] = set()
-        self._start = start = storage.data_ptr()
-        make = sys.modules["torch"]._C._construct_storage_from_data_pointer
-        self._twin = make(start, storage.device, storage.nbytes())
-        first = self._twin._cdata >> 3
-        self._index = WORDS[first : first + _FIRST_WORDS].tolist().index(start)
-        self._idle = WORDS[first + self._index + 1]
+    def __init__(self, storage: Any, start: int, nbytes: int, needed: int) -> None:
+        super().__init__(storage, start, nbytes, needed)
+        offset, idle = _layout()
+        if storage.is_shared():
+            # torch knows shared memory by its deleter. Only a resize moves it, and `numpy` forbids those.
+            _tensor_over(storage).numpy()
+            return
+        self._place = place = (storage._cdata >> 3) + offset
+        with _lock:
+            # The collector may end the last other hold at any line.
+            allocation = None
+            while allocation is None or _allocations.get((place, start)) is not allocation:
+                allocation = _allocations.setdefault((place, start), _Allocation())
+                allocation.holds.add(id(self))
+            if not allocation.deleter and WORDS[place] == start:
+                allocation.argument = WORDS[place + 2]
+                allocation.deleter, WORDS[place + 1] = WORDS[place + 1], idle
 
-    def join(self, storage: Any, hold: int) -> bool:
-        """Add a hold, unless the storage has moved to other bytes."""
-        self._holds.add(hold)
-        theirs, ours = self._words(storage)
-        if WORDS[theirs] != self._start or vars(storage).get(_ATTRIBUTE) is not self:
-            self._holds.discard(hold)
-            return False
-        if WORDS[ours + 1] == self._idle:
-            _write({ours + 1: WORDS[theirs + 1], ours + 2: WORDS[theirs + 2], theirs + 1: self._idle})
-        return True
+    def outlast(self, queue: Queue) -> None:
+        """The queue keeps this hold, and so the bytes."""
 
-    def leave(self, storage: Any, hold: int) -> None:
-        self._holds.discard(hold)
-        if not self._holds and vars(storage).get(_ATTRIBUTE) is self:
-            theirs, ours = self._words(storage)
-            if (WORDS[theirs], WORDS[theirs + 1]) == (self._start, self._idle):
-                _write({theirs + 1: WORDS[ours + 1], ours + 1: self._idle})
-            del vars(storage)[_ATTRIBUTE]
-
-    def _words(self, storage: Any) -> tuple[int, int]:
-        return (storage._cdata >> 3) + self._index, (self._twin._cdata >> 3) + self._index
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if finalizing() or not (place := getattr(self, "_place", 0)):
+            return
+        with _lock:
+            if (allocation := _allocations.get((place, self._start))) is None:
+                return
+            allocation.holds.discard(id(self))
+            if allocation.holds or not _allocations.pop((place, self._start)).deleter:
+                return
+            if (WORDS[place], WORDS[place + 1]) == (self._start, _layout()[1]):
+                WORDS[place + 1] = allocation.deleter
+            elif WORDS[place] != self._start and allocation.argument:
+                _Deleter(allocation.deleter)(allocation.argument)
 
 
-def _write(words: dict[int, int]) -> None:
-    """All in one built-in call, which Ctrl-C cannot part."""
-    list(map(partial(operator.setitem, WORDS), words, words.values()))
+class _Allocation:
+    """How to free a storage's bytes, once that has been taken from it, and the ids of the holds on them."""
+
+    __slots__ = ("argument", "deleter", "holds")
+
+    def __init__(self) -> None:
+        self.deleter = self.argument = 0
+        self.holds: set[int] = set()
+
+
+@functools.cache
+def _layout() -> tuple[int, int]:
+    """Which word of a storage is its data pointer, and the deleter of a storage that owns nothing."""
+    torch, marker = sys.modules["torch"], id(_allocations)
+    storage = torch._C._construct_storage_from_data_pointer(marker, torch.UntypedStorage().device, 1)
+    words = [WORDS[(storage._cdata >> 3) + index] for index in range(_FIRST_WORDS + 1)]
+    return words.index(marker), words[words.index(marker) + 1]
+
+
+def _is_torchs(storage: object) -> bool:
+    return type(storage).__module__ == "torch.storage"
+
+
+def _tensor_over(storage: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (0,))
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

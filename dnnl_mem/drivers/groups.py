@@ -206,6 +206,10 @@ class Capture(ABC):
         """The watched graphs that will never run again, each once. Quick if there are none."""
 
     @abstractmethod
+    def order(self, follower: int, leader: int) -> bool:
+        """Order one queue's later work after another's so far, or return `False` if either is captured."""
+
+    @abstractmethod
     def join(self, follower: int, leader: int) -> None:
         """Order one queue's later work after another's so far, within the graph that both belong to."""
 

@@ -24,7 +24,7 @@ from dnnl_mem.layout import host
 from dnnl_mem.layout.geometry import Shape
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
-from dnnl_mem.runtime import ordering
+from dnnl_mem.runtime import ordering, reach
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
 
@@ -140,9 +140,9 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
         )
     if not (on_host or labelled):
         _check_reachable(core, lease, start)
-    queues = [] if ordered or on_host else frameworks.queues_of_producer(core.frameworks, x)
+    queues = () if ordered or on_host else frameworks.queues_of_producer(core.frameworks, x)
     if queues or lease.block.reach is None or not is_new:
-        ordering.share(core.frameworks, lease, queues)
+        reach.share(core.frameworks, lease, queues)
     if not (on_host or ordered):
         for each in (*core.frameworks.current(), *queues):
             each.try_wait()

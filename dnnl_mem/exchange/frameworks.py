@@ -1,7 +1,7 @@
 """Each framework's habits: where it queues its work, and what it means by a tensor.
 
 A framework is looked at only once the user's program has imported it, and is never made to start its device.
-`runtime/frameworks.py` says what follows from these queues.
+`runtime/reach.py` says what follows from these queues.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from typing import Any
 from dnnl_mem.drivers import importing, registry
 from dnnl_mem.drivers.base import Driver
 from dnnl_mem.errors import UnsupportedError
-from dnnl_mem.runtime import ordering
+from dnnl_mem.runtime import reach
 from dnnl_mem.runtime.caller import is_within
-from dnnl_mem.runtime.frameworks import Framework, Frameworks
+from dnnl_mem.runtime.frameworks import Ask, Framework, Frameworks
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
 
@@ -30,71 +30,75 @@ _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
 _jax_was_inherited = False
 
 
-def _torch_cuda(frameworks: Frameworks, torch: Any) -> Queue | None:
+def _connect_torch_cuda(torch: Any, driver: Driver) -> Ask | None:
+    if not (torch.cuda.is_initialized() and torch.version.cuda):
+        return None
+    return partial(torch._C._cuda_getCurrentRawStream, driver.dialect.device[1])
+
+
+def _find_torch_cuda(frameworks: Frameworks, torch: Any, handle: int) -> Queue | None:
     """torch never destroys a stream of its own. One that it was given has its handle for an id."""
-    index = frameworks.index
-    if not (torch.cuda.is_initialized() and (handle := torch._C._cuda_getCurrentRawStream(index))):
-        return None
-    if (queue := frameworks.seen.get(handle)) is not None:
-        return queue
-    if not (torch.version.cuda and registry.shares_streams(frameworks.driver)):
-        return None
-    is_external = torch.cuda.current_stream(index).stream_id == handle
-    return frameworks.relay(handle) if is_external else frameworks.borrow(handle)
+    index = frameworks.driver.dialect.device[1]
+    is_external = handle and torch.cuda.current_stream(index).stream_id == handle
+    return _cuda_stream(frameworks, handle, None, bool(is_external))
 
 
-def _cupy(frameworks: Frameworks, cupy: Any) -> Queue | None:
+def _connect_cupy(cupy: Any, driver: Driver) -> Ask:
+    return partial(cupy.cuda.get_current_stream, driver.dialect.device[1])
+
+
+def _find_cupy(frameworks: Frameworks, cupy: Any, stream: Any) -> Queue | None:
     """A stream lives as long as its object, unless it is an external one, or that of the calling thread."""
-    stream = cupy.cuda.get_current_stream(frameworks.index)
-    if not (handle := stream.ptr):
+    is_external = stream.ptr == _PER_THREAD_STREAM or isinstance(stream, cupy.cuda.ExternalStream)
+    return _cuda_stream(frameworks, stream.ptr, stream, is_external)
+
+
+def _cuda_stream(frameworks: Frameworks, handle: int, owner: object, is_external: bool) -> Queue | None:
+    if not (handle and registry.shares_streams(frameworks.driver)):
         return None
     if (queue := frameworks.seen.get(handle)) is not None:
         return queue
-    if not registry.shares_streams(frameworks.driver):
-        return None
-    is_external = handle == _PER_THREAD_STREAM or isinstance(stream, cupy.cuda.ExternalStream)
-    return frameworks.relay(handle) if is_external else frameworks.borrow(handle, stream)
+    return frameworks.relay(handle) if is_external else frameworks.borrow(handle, owner)
 
 
-def _torch_xpu(frameworks: Frameworks, torch: Any) -> Queue | None:
+def _connect_torch_xpu(torch: Any, driver: Driver) -> Ask | None:
     """torch has its own numbers for the GPUs."""
-    if torch.xpu.is_initialized():
-        count = torch.xpu.device_count()
-        for stream in map(torch.xpu.current_stream, range(count)):
-            if count == 1 or _device_of(stream.sycl_queue) == frameworks.driver.native.device:
-                return _queue_of(frameworks, stream)
-    return None
-
-
-@functools.lru_cache(256)
-def _device_of(sycl_queue: int) -> int:
+    if not torch.xpu.is_initialized():
+        return None
     with importing.lock:
         from dnnl_mem.drivers.level_zero import sycl
 
-    return sycl.native_queue(sycl_queue).device
+    asks = [partial(torch.xpu.current_stream, index) for index in range(torch.xpu.device_count())]
+    if len(asks) != 1:
+        asks = [ask for ask in asks if sycl.native_queue(ask().sycl_queue).device == driver.native.device]
+    return asks[0] if asks else bool
 
 
-def _torch_npu(frameworks: Frameworks, torch: Any) -> Queue | None:
+def _connect_torch_npu(torch: Any, driver: Driver) -> Ask | None:
+    return partial(int, driver.dialect.device[1]) if torch.npu.is_initialized() else None
+
+
+def _find_torch_npu(frameworks: Frameworks, torch: Any, index: int) -> Queue:
     """Operators wait in a queue on the host, which only torch_npu's own calls empty."""
-    npu, index = torch.npu, frameworks.index
-    if not npu.is_initialized():
-        return None
+    npu = torch.npu
 
     def is_idle() -> bool:
         return bool(npu.current_stream(index).query() and npu.default_stream(index).query())
 
-    return frameworks.on_host(npu.__name__, partial(npu.synchronize, index), is_idle)
+    return frameworks.on_host("npu", partial(npu.synchronize, index), is_idle)
 
 
-def _jax(frameworks: Frameworks, bridge: Any) -> Queue | None:
+def _connect_jax(bridge: Any, driver: Driver) -> Ask | None:
+    return bool if bridge._backends else None
+
+
+def _find_jax(frameworks: Frameworks, bridge: Any, _: object) -> Queue:
     """JAX shows no queue. Its arrays never change, and it holds an input until the computation has ended."""
-    if _jax_was_inherited or not bridge._backends:
-        return None
-    return frameworks.on_host(_JAX_BACKENDS, partial(_wait_for_jax, bridge))
+    return frameworks.on_host("jax", partial(_wait_for_jax, bridge))
 
 
 def _wait_for_jax(bridge: Any) -> None:
-    for backend in list(bridge._backends.values()):
+    for backend in () if _jax_was_inherited else list(bridge._backends.values()):
         for array in backend.live_arrays():
             # A failed computation has ended too, and its error is for whoever asks for its result.
             with contextlib.suppress(RuntimeError):
@@ -114,15 +118,20 @@ def _note_fork() -> None:
 
 os.register_at_fork(after_in_child=_note_fork)
 
-_BY_BACKEND = {
-    "cuda": (Framework("torch", _torch_cuda), Framework("cupy", _cupy)),
-    "level_zero": (Framework("torch", _torch_xpu),),
-    "ascend": (Framework("torch", _torch_npu),),
-}
 
-
-def known_on(driver: Driver) -> tuple[Framework, ...]:
-    return (*_BY_BACKEND.get(driver.info.backend, ()), Framework(_JAX_BACKENDS, _jax, only_reads=True))
+def known_on(driver: Driver) -> list[Framework]:
+    by_backend = {
+        "cuda": [
+            Framework("torch", _connect_torch_cuda, _find_torch_cuda),
+            Framework("cupy", _connect_cupy, _find_cupy),
+        ],
+        "level_zero": [
+            Framework("torch", _connect_torch_xpu, lambda ours, _, stream: _queue_of(ours, stream))
+        ],
+        "ascend": [Framework("torch", _connect_torch_npu, _find_torch_npu)],
+    }
+    jax = Framework(_JAX_BACKENDS, _connect_jax, _find_jax, only_reads=True)
+    return [*by_backend.get(driver.info.backend, []), jax]
 
 
 def _queue_of(frameworks: Frameworks, queue: Any) -> Queue | None:
@@ -131,24 +140,24 @@ def _queue_of(frameworks: Frameworks, queue: Any) -> Queue | None:
     return None if wait is None else frameworks.on_host(queue, wait, getattr(queue, "query", bool))
 
 
-def queues_of_producer(frameworks: Frameworks, tensor: object) -> list[Queue]:
+def queues_of_producer(frameworks: Frameworks, tensor: object) -> tuple[Queue, ...]:
     """The queue that a tensor on the device keeps for life, as SYCL's do."""
     queue = _queue_of(frameworks, getattr(tensor, "sycl_queue", None))
-    return [] if queue is None else [queue]
+    return () if queue is None else (queue,)
 
 
-def queues_of_consumer(frameworks: Frameworks, named: Any) -> list[Queue]:
+def queues_of_consumer(frameworks: Frameworks, named: Any) -> tuple[Queue, ...]:
     """The same for an export, given its DLPack `stream` or its array interface. dpctl has a default."""
     dpctl = sys.modules.get("dpctl")
     if dpctl is not None and frameworks.driver.info.backend == "level_zero":
         # dpctl cannot take memory on a device that SYCL hides.
         with contextlib.suppress(dpctl.SyclDeviceCreationError, UnsupportedError):
             if named is None:
-                named = _default_sycl_queue(dpctl, frameworks.index)
+                named = _default_sycl_queue(dpctl, frameworks.driver.dialect.device[1])
             elif isinstance(named, dict) and not isinstance(ours := named["syclobj"], str):
                 named = dpctl.SyclQueue(ours._get_capsule())
     queue = _queue_of(frameworks, named)
-    return [] if queue is None else [queue]
+    return () if queue is None else (queue,)
 
 
 @functools.cache
@@ -162,10 +171,10 @@ class Attached:
 
     def __init__(self, frameworks: Frameworks, queue: object) -> None:
         self._frameworks = frameworks
-        frameworks.default = tuple(filter(None, [_queue_of(frameworks, queue)]))
+        frameworks.attach(_queue_of(frameworks, queue))
 
     def allocated(self, lease: Lease, pool: str, offset: int = 0) -> None:
-        ordering.share(self._frameworks, lease)
+        reach.share(self._frameworks, lease)
 
 
 def is_immutable(tensor: object) -> bool:

@@ -19,7 +19,7 @@ from dnnl_mem.exchange import frameworks
 from dnnl_mem.layout.geometry import Shape, packed_strides
 from dnnl_mem.layout.host import Carrier
 from dnnl_mem.layout.region import Region
-from dnnl_mem.runtime import graphs, ordering
+from dnnl_mem.runtime import graphs, ordering, reach
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue, capturable
 
@@ -38,13 +38,11 @@ class Export(Carrier):
 
 def share(core: Core, lease: Lease, named: object = None, on_device: bool = False) -> Export:
     """A consumer's hold on memory that has been ordered for it. `named` is what names its queue."""
-    export = Export(core, lease)
-    ordering.share(
-        core.frameworks, lease, frameworks.queues_of_consumer(core.frameworks, named) if on_device else ()
-    )
+    export, known = Export(core, lease), core.frameworks
+    reach.share(known, lease, frameworks.queues_of_consumer(known, named) if on_device else ())
     # JAX gives no stream that we know.
-    is_unknown = not on_device or core.unknown_queues in (lease.block.guests or ())
-    ordering.show(core.frameworks, lease, export if is_unknown else None)
+    may_be_jax = not on_device or core.unknown_queues in (lease.block.guests or ())
+    ordering.hand_out(known, lease, (), export if may_be_jax else None)
     return export
 
 
@@ -102,7 +100,7 @@ def _known_queue(core: Core, handle: int, default: int | None) -> Queue | None:
     if handle == service.handle and not service.closed:
         return service
     if handle == default:
-        return core.frameworks.default[0]
+        return core.frameworks.current()[0]
     for queue in core.queues.live():
         if queue.handle == handle and not (queue.borrowed and queue.closed):
             return queue

@@ -253,7 +253,7 @@ class Heap:
             for block, _ in cache.pop_returned:
                 self._parked[block] = cache
                 is_unused = block.guests is None and block.reach is None
-                if is_unused or not end_use(block) or block.size_class == DEDICATED:
+                if is_unused or not end_use(block, cache.queue) or block.size_class == DEDICATED:
                     self._free(block, cache)
                 if not cache.returned:
                     break
@@ -434,7 +434,7 @@ def _release_after(reuse: Reuse, block: Block, cache: Cache) -> None:
 
 def _destroy(blocks: dict[int, tuple[Block, Cache]], reuse: Reuse) -> None:
     for block, cache in blocks.values():
-        end_use(block)
+        end_use(block, cache.queue)
         _release_after(reuse, block, cache)
         block.on_drop = block.guests = None
     reuse.rebuild([])

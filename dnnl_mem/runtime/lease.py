@@ -15,15 +15,17 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.context import Context
-from dnnl_mem.runtime.frameworks import Reach
 from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.runtime.roster import Roster
+
+if TYPE_CHECKING:
+    from dnnl_mem.runtime.reach import Reach
 
 # Looking up an enum's member is slow, and every import of a tensor comes through here.
 _ON_HOST, _SHARED, _UNKNOWN = (Kind.HOST, Kind.SHARED), Kind.SHARED, Kind.UNKNOWN
@@ -204,6 +206,12 @@ class Door:
 def check_awake(lease: Lease) -> None:
     if (door := lease.origin.door) is not None:
         door.check()
+
+
+def with_bases(lease: Lease) -> tuple[Lease, ...]:
+    """The lease, and those that it lies in."""
+    base = lease.origin.base
+    return (lease,) if base is None else (lease, *with_bases(base))
 
 
 def lend(origin: Origin, address: int, nbytes: int) -> Lease:

@@ -11,7 +11,7 @@ Invariants:
    its lease or its work lasts, so the others find those guests by address, in any engine.
 6. A loan of memory that is already under a lease of ours is a use of that lease too.
 7. A use on a captured queue is a declared use, and the graph holds the lease.
-8. Every wait and every submission also obeys `frameworks`, which has the rules for undeclared work.
+8. Every wait and every submission also obeys `reach`, which has the rules for undeclared work.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVarTuple
 
-from dnnl_mem.drivers.base import CapturedError, Kind
-from dnnl_mem.runtime import graphs, visits
+from dnnl_mem.errors import Error
+from dnnl_mem.runtime import graphs, reach, visits
 from dnnl_mem.runtime.block_index import BlockIndex
 from dnnl_mem.runtime.cleanup import after
 from dnnl_mem.runtime.context import Context
-from dnnl_mem.runtime.frameworks import Frameworks, Leader, Reach
+from dnnl_mem.runtime.frameworks import Frameworks
 from dnnl_mem.runtime.keeper import Keeper
-from dnnl_mem.runtime.lease import DECLARED, Block, Holder, Lease, check_awake
-from dnnl_mem.runtime.queue import HostQueue, Queue
+from dnnl_mem.runtime.lease import DECLARED, Block, Holder, Lease, check_awake, with_bases
+from dnnl_mem.runtime.queue import Queue
 
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -68,10 +68,10 @@ def any_borrowers() -> bool:
 
 
 def users(lease: Lease) -> list[Queue]:
-    """The queues, home first, that may have unfinished work on the lease's memory."""
+    """The queues, home first, that may have unfinished work on the lease's memory, as far as we were told."""
     origin, block = lease.origin, lease.block
-    if block.guests is None and origin.pooled and origin.home is not None:
-        return [origin.home]
+    if origin.pooled and origin.home is not None:
+        return [origin.home] if block.guests is None else [origin.home, *busy_guests(block)]
     found = [origin.home, *busy_guests(block)]
     if not origin.pooled:
         found += borrowers(block.address, block.nbytes)
@@ -82,15 +82,15 @@ def users(lease: Lease) -> list[Queue]:
 def wait_for_others(lease: Lease, queue: Queue | None, writing: bool = False) -> None:
     """Block until the work on the lease's memory has ended, except for that on `queue`."""
     origin, block = lease.origin, lease.block
-    if block.guests is not None or block.reach is not None or origin.home is not queue or not origin.pooled:
+    if block.guests is not None or origin.home is not queue or not origin.pooled:
         declared = users(lease)
         for user in declared:
             if user is not queue:
                 user.wait()
-        for leader in _leaders(lease, writing):
-            if leader is not queue and leader not in declared:
-                leader.try_wait()
+        reach.wait(lease, writing, (queue, *declared))
         _rely(lease, None)
+    elif block.reach is not None:
+        reach.wait(lease, writing, (queue,))
 
 
 def wait_for_users(lease: Lease, queue: Queue | None = None, writing: bool = True) -> None:
@@ -120,7 +120,7 @@ def wait_for_all(leases: Collection[Lease], others: Iterable[Queue] = (), writin
     """`wait_for_users` of each lease, with one wait for each queue, those of `others` too."""
     for queue in dict.fromkeys([*others, *(user for lease in leases for user in users(lease))]):
         queue.wait()
-    for leader in dict.fromkeys(leader for lease in leases for leader in _leaders(lease, writing)):
+    for leader in dict.fromkeys(leader for lease in leases for leader in reach.leaders(lease, writing)):
         leader.try_wait()
     for lease in leases:
         _rely(lease, None)
@@ -140,36 +140,17 @@ def order_after_users(follower: Queue, lease: Lease) -> None:
     declared = users(lease)
     for user in declared:
         follower.wait_for(user)
-    leaders = [each for each in _leaders(lease, False) if each is not follower and each not in declared]
-    _follow(follower.handle, follower.context, leaders)
+    reach.order(follower.handle, follower.context.driver, lease, (follower, *declared))
     _rely(lease, follower.handle)
 
 
 def order_native_after_users(follower: int, lease: Lease) -> None:
     """The same for a native queue, which need only be valid during the call."""
-    context, declared = lease.origin.context, users(lease)
+    driver, declared = lease.origin.context.driver, users(lease)
     for user in declared:
-        user.precede(follower, context.driver)
-    _follow(follower, context, [each for each in _leaders(lease, False) if each not in declared])
+        user.precede(follower, driver)
+    reach.order(follower, driver, lease, declared)
     _rely(lease, follower)
-
-
-def _leaders(lease: Lease, writing: bool) -> list[Leader]:
-    """The undeclared work of frameworks that an access to the lease's memory must follow."""
-    reach, base = lease.block.reach, lease.origin.base
-    found = [] if base is None else _leaders(base, writing)
-    if reach is not None:
-        if reach.shared:
-            reach.note(reach.frameworks.current())
-        found += reach.leaders(writing)
-    return found
-
-
-def _follow(follower: int, context: Context, leaders: Iterable[Leader]) -> None:
-    for leader in leaders:
-        if not leader.is_captured():
-            with contextlib.suppress(CapturedError):
-                leader.precede(follower, context.driver)
 
 
 def _rely(lease: Lease, follower: int | None) -> None:
@@ -182,73 +163,38 @@ def _rely(lease: Lease, follower: int | None) -> None:
 
 
 def submit(
-    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
+    queue: Queue,
+    leases: Sequence[Lease],
+    work: Callable[[int, *_Arguments], object],
+    *args: *_Arguments,
+    awaited: bool = False,
 ) -> None:
-    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first."""
-    if queue.is_service:
-        for lease in leases:
-            if lease.block.reach is not None or lease.origin.base is not None:
-                _submit_in_step(queue, leases, work, *args)
-                return
-    submit_ordered(queue, leases, work, *args)
+    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first.
 
-
-def submit_ordered(
-    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
-) -> None:
-    """`submit` for a caller that has waited for the frameworks, and will wait for this work."""
+    `awaited` says that the caller has waited for the frameworks, and will wait for this work.
+    """
     call = (threading.get_ident(), leases)
     try:
         visits.under_way.append(call)
+        at_home, reached = True, False
         for lease in leases:
             origin = lease.origin
             if origin.home is not queue or not origin.pooled or origin.suspect:
+                check_awake(lease)
+                at_home, reached = False, True
+            elif lease.block.reach is not None:
+                reached = True
+        followers = reach.follow(queue, leases, 1) if reached and queue.is_service and not awaited else ()
+        try:
+            if at_home:
+                work(queue.handle, *args)
+            else:
                 _submit_as_guest(queue, leases, work, *args)
-                break
-        else:
-            work(queue.handle, *args)
+        finally:
+            for follower in followers:
+                follower.follow(queue)
     finally:
         visits.under_way.remove(call)
-
-
-def _submit_in_step(
-    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
-) -> None:
-    followers = follow_frameworks(queue, leases, 1)
-    try:
-        submit_ordered(queue, leases, work, *args)
-    finally:
-        lead_frameworks(queue, followers)
-
-
-def follow_frameworks(queue: Queue, leases: Sequence[Lease], written: int) -> Iterable[Queue]:
-    """Order the service queue after the frameworks' work, and return the queues that must follow it in turn.
-
-    The coming work writes to the first `written` leases.
-    """
-    leaders: dict[Leader, None] = {}
-    followers: dict[Queue, None] = {}
-    if queue.is_service and not queue.is_captured():
-        for at, lease in enumerate(leases):
-            for each in _with_bases(lease):
-                if (reach := each.block.reach) is not None:
-                    if reach.shared:
-                        reach.note(current := reach.frameworks.current())
-                        followers.update(dict.fromkeys(current))
-                    for leader in reach.leaders(at < written):
-                        leaders[leader] = None
-                        if isinstance(leader, HostQueue):
-                            followers[leader] = None
-        leaders.pop(queue, None)
-        _follow(queue.handle, queue.context, leaders)
-    return followers
-
-
-def lead_frameworks(queue: Queue, followers: Iterable[Queue]) -> None:
-    for follower in followers:
-        if not follower.is_captured():
-            with contextlib.suppress(CapturedError):
-                follower.wait_for(queue)
 
 
 def zero(queue: Queue, lease: Lease, address: int, nbytes: int) -> None:
@@ -262,10 +208,8 @@ def zero(queue: Queue, lease: Lease, address: int, nbytes: int) -> None:
 def _submit_as_guest(
     queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
 ) -> None:
-    for lease in leases:
-        check_awake(lease)
     with queue.lock:
-        visited = [each for lease in leases for each in _with_bases(lease) if _admit(queue, each)]
+        visited = [each for lease in leases for each in with_bases(lease) if _admit(queue, each)]
         try:
             work(queue.handle, *args)
             _note_submitted(queue, leases, visited)
@@ -291,63 +235,35 @@ def declare(queue: Queue, lease: Lease, ordered: bool = False) -> None:
     `ordered` says that the queue has just been ordered after the lease's home.
     """
     with queue.lock:
-        for each in _with_bases(lease):
+        for each in with_bases(lease):
             _admit(queue, each, ordered)
     if queue.is_captured():
         queue.keep_in_graph(lease)
     guard(lease)
 
 
-def share(frameworks: Frameworks, lease: Lease, queues: Iterable[Queue] = ()) -> None:
-    """Note that a framework may have the memory as a tensor, and use it on `queues` as well."""
-    # A device's work on pageable memory has ended when the call that asked for it returns.
-    if frameworks.has_queues or queues:
-        for each in _with_bases(lease):
-            if each.origin.kind is not Kind.UNKNOWN:
-                reach = _reach(frameworks, each)
-                reach.shared = True
-                reach.note((*frameworks.current(), *queues))
+def hand_out(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder: object) -> None:
+    """`reach.lend`. The owner of a loan cannot know of that work, so it is kept until the work has ended."""
+    if reach.lend(frameworks, lease, queues, holder) and not lease.origin.pooled:
+        guard(lease)
 
 
-def show(frameworks: Frameworks, lease: Lease, holder: object = None) -> None:
-    """Note that a framework may be using the memory, which one that only reads does while `holder` lives."""
-    for each in _with_bases(lease):
-        reach = _reach(frameworks, each)
-        reach.note_export(holder)
-        if frameworks.has_queues and each.origin.kind is not Kind.UNKNOWN:
-            reach.note(frameworks.current())
-            guard(each)
-
-
-def begin_direct_map(frameworks: Frameworks, lease: Lease) -> None:
-    if frameworks.has_queues:
-        show(frameworks, lease)
-
-
-def end_direct_map(frameworks: Frameworks, lease: Lease, queue: Queue, holder: object) -> None:
-    """A framework may still be reading the array. On a stream of the user's, that only delays reuse."""
-    if not queue.is_service:
-        begin_direct_map(frameworks, lease)
-    elif frameworks.has_queues or frameworks.readers():
-        show(frameworks, lease, holder)
-        for each in _with_bases(lease):
-            if (reach := each.block.reach) is not None and not reach.shared:
-                reach.note_unmap(queue)
-
-
-def end_use(block: Block) -> list[Queue]:
-    """The lease has died, so only the work so far can use the block. Return the queues that may have some."""
-    reach, block.reach = block.reach, None
-    queues = [queue for queue, ticket in (block.guests or {}).copy().items() if ticket == DECLARED]
-    if reach is not None and (reach.shared or reach.queues):
-        queues += [*reach.queues, *reach.frameworks.current()]
-    block.guests = (block.guests or {}) | {queue: next(queue.backlog.tickets) for queue in queues}
+def end_use(block: Block, home: Queue | None) -> list[Queue]:
+    """The lease has died, so only the work so far can use the block. Return the guests that may have some."""
+    theirs = [queue for queue in reach.last_users(block) if queue is not home]
+    guests = (block.guests or {}).copy()
+    for queue in [*theirs, *(queue for queue, ticket in guests.items() if ticket == DECLARED)]:
+        guests[queue] = next(queue.backlog.tickets)
+    block.guests, block.reach = guests, None
+    with contextlib.suppress(Error):
+        for queue in theirs:
+            queue.probe()
     return busy_guests(block)
 
 
 def declare_all(queue: Queue, leases: Sequence[Lease]) -> None:
     """`declare` each, with one event for each home."""
-    for home in dict.fromkeys(each.origin.home for lease in leases for each in _with_bases(lease)):
+    for home in dict.fromkeys(each.origin.home for lease in leases for each in with_bases(lease)):
         if home is not None:
             _follow_home(queue, home)
     for lease in leases:
@@ -356,14 +272,14 @@ def declare_all(queue: Queue, leases: Sequence[Lease]) -> None:
 
 def graph_holders() -> list[Holder]:
     leases = [each for each in graphs.kept() if isinstance(each, Lease)]
-    return [_GraphHold(each) for lease in leases for each in _with_bases(lease)]
+    return [_GraphHold(each) for lease in leases for each in with_bases(lease)]
 
 
 def guard(lease: Lease, give_back: Sequence[GiveBack] = ()) -> None:
     """Once a borrowed lease and all work on its memory have ended, make those calls, and drop the owner."""
     origin = lease.origin
     if not origin.pooled and origin.keeper is None:
-        lenders = [each.origin.lender for each in _with_bases(lease)]
+        lenders = [each.origin.lender for each in with_bases(lease)]
         users = partial(_last_users, lease.block, bool(give_back))
         end = partial(_end_loan, origin.context, users, lenders, give_back)
         origin.keeper = Keeper(origin.context, origin.owner, end, users)
@@ -372,8 +288,8 @@ def guard(lease: Lease, give_back: Sequence[GiveBack] = ()) -> None:
 def _last_users(block: Block, taken_away: bool) -> list[Queue]:
     queues = busy_guests(block)
     # A framework orders the reuse of its own memory, but not that of memory which we have passed on.
-    if (reach := block.reach) is not None and (taken_away or reach.exports is not None):
-        queues += [*reach.queues]
+    if block.reach is not None and (taken_away or block.reach.lent):
+        queues += reach.last_users(block)
     for other in _borrowed.overlapping(block.address, block.nbytes):
         # A declared use has a guard of its own, and matters here only if we take the memory away.
         guests = (other.guests or {}).copy()
@@ -389,21 +305,6 @@ def _end_loan(
     owner: object,
 ) -> None:
     after(context, users(), [owner, lenders, users].clear, [partial(call, owner) for call in give_back])
-
-
-def _reach(frameworks: Frameworks, lease: Lease) -> Reach:
-    block = lease.block
-    if block.reach is None:
-        with _opening_guest_list:
-            if block.reach is None:
-                block.mark_noted()
-                block.reach = Reach(frameworks)
-    return block.reach
-
-
-def _with_bases(lease: Lease) -> list[Lease]:
-    base = lease.origin.base
-    return [lease] if base is None else [lease, *_with_bases(base)]
 
 
 def _admit(queue: Queue, lease: Lease, ordered: bool = False) -> bool:

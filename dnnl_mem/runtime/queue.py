@@ -151,6 +151,17 @@ class Queue:
         elif not self.backlog.handed_back:
             order_native(ours, self.handle, driver, follower, for_reuse)
 
+    def lead(self, follower: int, driver: Driver) -> None:
+        """`precede`, unless either queue is being captured."""
+        if (capture := driver.capture) is not None and driver is self.context.driver:
+            capture.order(follower, self.handle)
+        elif not (self.is_captured() or (capture is not None and capture.is_captured(follower))):
+            self.precede(follower, driver)
+
+    def follow(self, leader: Queue) -> None:
+        """`wait_for`, unless either queue is being captured."""
+        leader.lead(self.handle, self.context.driver)
+
     def keep_owner(self, owner: object) -> None:
         """Keep what makes a borrowed queue valid, until it is handed back."""
         assert self.keeper is not None
@@ -227,11 +238,14 @@ class HostQueue(Queue):
         self.exposed = True
         self.backlog = WaitedBacklog(self.context, wait, is_idle)
 
-    def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
-        other.wait()
-
     def precede(self, follower: int, driver: Driver, for_reuse: bool = False) -> None:
         self.wait()
+
+    def lead(self, follower: int, driver: Driver) -> None:
+        self.wait()
+
+    def follow(self, leader: Queue) -> None:
+        leader.try_wait()
 
 
 class Relay(Queue):
@@ -241,18 +255,15 @@ class Relay(Queue):
 
     followed: int
 
-    def catch_up(self) -> bool:
+    def catch_up(self) -> None:
         """Follow the framework's work so far, unless that is being captured."""
-        driver = self.context.driver
-        try:
-            order_native(driver, self.followed, driver, self.handle)
-        except CapturedError:
-            return False
-        return True
+        capture = self.context.driver.capture
+        assert capture is not None
+        capture.order(self.handle, self.followed)
 
-    def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
+    def follow(self, leader: Queue) -> None:
         """Order the framework's own queue. Only for the call that has caught up with it."""
-        other.precede(self.followed, self.context.driver)
+        leader.lead(self.followed, self.context.driver)
 
 
 class Queues:
@@ -302,6 +313,8 @@ class Queues:
 def order_native(ours: Driver, leader: int, theirs: Driver, follower: int, for_reuse: bool = False) -> None:
     """Order the follower's later work after the leader's so far. The two drivers take each other's events."""
     capture = theirs.capture
+    if capture is not None and ours is theirs and capture.order(follower, leader):
+        return
     if capture is None or not capture.is_captured(follower):
         event = ours.record(leader)
         try:

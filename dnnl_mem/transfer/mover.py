@@ -155,10 +155,10 @@ class Mover:
     ) -> None:
         """Queue the copy between a region and its packed image on the host. The caller awaits a download."""
         driver, leases, itemsize = self._driver, (region.lease,), region.dtype.itemsize
-        submit = ordering.submit if direction is _UP else ordering.submit_ordered
+        awaited = direction is _DOWN
         if region.dense:
             ends = (region.address, address) if direction is _UP else (address, region.address)
-            submit(queue, leases, driver.copy, *ends, region.nbytes, direction)
+            ordering.submit(queue, leases, driver.copy, *ends, region.nbytes, direction, awaited=awaited)
             return
         image = Side(address, packed_strides(region.shape, itemsize), None)
         dst, src = (_side(region), image) if direction is _UP else (image, _side(region))
@@ -167,7 +167,9 @@ class Mover:
         else:
             walk, dst_shift, src_shift = walks.plan(region.shape, itemsize, dst.strides, src.strides)
             to, source = dst.address + dst_shift, src.address + src_shift
-            submit(queue, leases, strided.copy, driver, to, source, walk, direction, pinned)
+            ordering.submit(
+                queue, leases, strided.copy, driver, to, source, walk, direction, pinned, awaited=awaited
+            )
 
     def upload_packed(self, queue: Queue, dst: Region, array: Array) -> None:
         """Upload a contiguous array's bytes into a dense region or rows."""

@@ -13,7 +13,7 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from functools import partial
 
 from dnnl_mem.drivers.base import Kind
@@ -97,14 +97,16 @@ class Staging:
         return self._new_heap(outlet.heap.provider.ledger, Policy(max_poolable=0)).take(nbytes)
 
 
-def note_readers(staged: Lease, queues: Collection[Queue], mapped: Lease) -> None:
+def note_readers(staged: Lease, queues: Iterable[Queue], mapped: Lease) -> None:
     """Foreign work on these queues, and on the mapped memory's, may read the block until after its drop."""
     # Unlike other notes, this one leaves the block quick to take again: `Staging.take` deals with it.
-    if mapped.block.guests is not None or not mapped.origin.pooled or mapped.origin.home not in queues:
-        queues = (*queues, *ordering.users(mapped))
-    readers = {queue: DECLARED for queue in queues if not (queue.borrowed and queue.closed)}
-    block = staged.block
-    block.guests = readers if block.guests is None else block.guests | readers
+    readers, origin, block = dict.fromkeys(queues, DECLARED), mapped.origin, staged.block
+    if mapped.block.guests is not None or not origin.pooled or origin.home not in readers:
+        readers |= dict.fromkeys(ordering.users(mapped), DECLARED)
+    for queue in (*readers,):
+        if queue.closed and queue.borrowed:
+            del readers[queue]
+    block.guests = readers
 
 
 def _take_after_trim(outlet: Outlet, nbytes: int) -> Lease | None:

@@ -22,6 +22,7 @@ from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.bindings import Status
 from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.status import error_for
 from dnnl_mem.drivers.groups import Capture
 
 _SEMAPHORE_BYTES = 32
@@ -48,8 +49,9 @@ class _Semaphore:
 
 
 class CudaCapture(Capture):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, idle_events: list[int]) -> None:
         self._context = context
+        self._events = idle_events
         self._cuda = context.cuda
         is_capturing = context.cuda.unchecked("cuStreamIsCapturing", keeps_gil=True)
         # Our streams that nobody else can name, and so nobody can capture.
@@ -95,6 +97,31 @@ class CudaCapture(Capture):
             self._found.append(None)
             self._spare.append(self._watched.pop(number))
         return dead
+
+    def order(self, follower: int, leader: int) -> bool:
+        context, cuda, private = self._context, self._cuda, self.private
+        if not context.is_current():
+            return context.within(self.order, follower, leader)
+        if follower not in private and self.test_for(follower)():
+            return False
+        is_captured = bool if leader in private else self.test_for(leader)
+        if is_captured():
+            return False
+        try:
+            event = self._events.pop()
+        except IndexError:
+            event = context.ask(c_void_p, cuda.cuEventCreate, bindings.CU_EVENT_DISABLE_TIMING)
+        try:
+            if status := cuda.cuEventRecord(event, leader):
+                raise error_for(cuda.cuEventRecord, status)
+            # A capture can block a default stream, but never include it.
+            if leader > bindings.CU_STREAM_LEGACY and is_captured():
+                return False
+            if status := cuda.cuStreamWaitEvent(follower, event, 0):
+                raise error_for(cuda.cuStreamWaitEvent, status)
+            return True
+        finally:
+            self._events.append(event)
 
     def join(self, follower: int, leader: int) -> None:
         context, cuda = self._context, self._cuda

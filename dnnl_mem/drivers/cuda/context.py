@@ -83,6 +83,7 @@ class Context:
         self.handle = borrowed or relaxed(ask, c_void_p, self.cuda.cuDevicePrimaryCtxRetain, device)
         self._get_current = self.cuda.cuCtxGetCurrent
         self._set_current = self.cuda.cuCtxSetCurrent
+        self._peek = self.cuda.unchecked("cuCtxGetCurrent", keeps_gil=True)
 
     def share(self) -> Context:
         """Another reference to the same context, to be closed separately."""
@@ -94,6 +95,11 @@ class Context:
             status = relaxed(release, self.device)
             if status and status not in LOST:
                 raise error_for(release, status)
+
+    def is_current(self) -> bool:
+        current = c_void_p()
+        self._peek(byref(current))
+        return current.value == self.handle
 
     def attempt(self, function: Any, *args: Any) -> int:
         """Call `function` in this context and return its status."""
@@ -113,6 +119,18 @@ class Context:
             return int(set_current(self.handle) or function(*args))
         finally:
             set_current(previous)
+
+    def within(self, calls: Callable[..., _Result], *args: Any) -> _Result:
+        """Run Python code with this context current."""
+        previous = c_void_p()
+        if status := self._get_current(byref(previous)):
+            raise error_for(self._get_current, status)
+        try:
+            if status := self._set_current(self.handle):
+                raise error_for(self._set_current, status)
+            return calls(*args)
+        finally:
+            self._set_current(previous)
 
     def call(self, function: Any, *args: Any) -> None:
         """Call `function` in this context and raise if it fails."""

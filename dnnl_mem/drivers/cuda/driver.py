@@ -2,7 +2,7 @@
 
 A stream or event knows its context, so calls on the hot path go to CUDA bare, whatever is current, and are
 repeated in our context only if CUDA asks for one. The default streams are the exception: their handles mean
-"of the current context", so they never go bare.
+"of the current context", so they go bare only if that is ours.
 """
 
 from __future__ import annotations
@@ -85,7 +85,8 @@ class CudaDriver(Driver):
         )
         self.dialect = CudaDialect(context.device)
         self.copy_2d = CudaCopy2d(context)
-        self.capture = CudaCapture(context)
+        self._idle_events: list[int] = []
+        self.capture = CudaCapture(context, self._idle_events)
         if info.page_size is not None:
             self.virtual_memory = CudaVirtualMemory(context, info.page_size)
             if "ipc" in info.abilities:
@@ -100,7 +101,6 @@ class CudaDriver(Driver):
         self._exchange_mode = bind_exchange_mode()
         self._memsets = {1: cuda.cuMemsetD8Async, 2: cuda.cuMemsetD16Async, 4: cuda.cuMemsetD32Async}
         self._bare_above: float = bindings.CU_STREAM_PER_THREAD
-        self._idle_events: list[int] = []
         self._timed_events: set[int] = set()
         self._managed: dict[int, int] = {}
         self._reached: weakref.WeakSet[Driver] = weakref.WeakSet()
@@ -226,7 +226,7 @@ class CudaDriver(Driver):
         if nbytes > _SHORT_COPY_BYTES and direction not in _NEEDS_NO_MODE:
             relaxed(self.copy, stream, dst, src, nbytes, None)
             return
-        bare = stream > self._bare_above and not this_thread.keeps_gil
+        bare = (stream > self._bare_above or self.context.is_current()) and not this_thread.keeps_gil
         status = self._memcpy(dst, src, nbytes, stream) if bare else _NOT_TRIED
         if not status:
             return
@@ -250,7 +250,11 @@ class CudaDriver(Driver):
     def _memset(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
         width = len(pattern)
         value = int.from_bytes(pattern, sys.byteorder)
-        self.context.call(self._memsets[width], address, value, nbytes // width, stream)
+        memset = self._memsets[width]
+        if not self.context.is_current():
+            self.context.call(memset, address, value, nbytes // width, stream)
+        elif status := memset(address, value, nbytes // width, stream):
+            raise error_for(memset, status)
 
     def _fill_host_piece(self, stream: int, start: int, end: int, pattern: bytes) -> None:
         """Fill up to the end of a registration or from there on; it may end in the middle of the pattern."""
@@ -272,7 +276,7 @@ class CudaDriver(Driver):
     def synchronize(self, stream: int, timeout: float | None) -> bool:
         query, keeps_gil = self._stream_query, this_thread.keeps_gil
         is_captured = None if stream in self.capture.private else self.capture.test_for(stream)
-        bare = stream > self._bare_above and not keeps_gil
+        bare = (stream > self._bare_above or self.context.is_current()) and not keeps_gil
         if timeout is None and bare and is_captured is None:
             # Each poll would take the GIL from the threads that fill the pipeline.
             query = self._cuda.cuStreamSynchronize
@@ -303,6 +307,8 @@ class CudaDriver(Driver):
             return self.synchronize_event(event, timeout)
         finally:
             self.release_event(event)
+
+    probe = synchronize
 
     def synchronize_device(self) -> None:
         self.context.call(self._cuda.cuCtxSynchronize)
@@ -372,7 +378,7 @@ class CudaDriver(Driver):
             self.context.close()
 
     def _submit(self, stream: int, function: Any, *args: int) -> None:
-        status = function(*args) if stream > self._bare_above else _NOT_TRIED
+        status = function(*args) if stream > self._bare_above or self.context.is_current() else _NOT_TRIED
         if status and (status := self._retry(status, function, *args)):
             raise error_for(function, status)
 

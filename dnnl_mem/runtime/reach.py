@@ -1,0 +1,221 @@
+"""Work that a framework does on memory without telling us.
+
+A framework can *reach* memory that it gave us or took from us, and memory that a mapped array has shown.
+
+Invariants:
+
+1. A block that no framework can reach has no `Reach`, and nothing here runs for it.
+2. A queue that was a framework's current one in any call of ours on a block is among that block's users from
+   then on. A loan shares those of the lease that it lies in.
+3. The host waits for those users. The service queue follows them, and the current ones follow it in turn, so
+   its work is ordered as a framework's own is. The order of the user's own streams is the user's.
+4. Through a mapped array a framework only reads, and only until the unmap. What it had queued by then holds
+   up the next write, and its later work does not.
+5. A framework that never writes holds an export while it reads. It holds up a write while any export lives.
+6. A queue that is being captured is passed over. Its work runs only in replays, which are later work.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Container, Sequence
+
+from dnnl_mem.drivers.base import CapturedError, Driver, Kind
+from dnnl_mem.errors import DeviceLostError
+from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Fence
+from dnnl_mem.runtime.frameworks import Frameworks
+from dnnl_mem.runtime.lease import Block, Lease, with_bases
+from dnnl_mem.runtime.queue import HostQueue, Queue
+from dnnl_mem.runtime.roster import Roster
+
+# A device has finished with pageable memory when the call that uses it returns.
+_PAGEABLE = Kind.UNKNOWN
+
+_opening = threading.RLock()
+
+
+class _Point:
+    """A queue's work so far, which can be followed without its later work."""
+
+    __slots__ = ("_backlog", "_fence")
+
+    def __init__(self, queue: Queue) -> None:
+        self._backlog, self._fence = queue.backlog, Fence(queue.backlog)
+
+    def try_wait(self) -> None:
+        while not self._backlog.context.driver.synchronize_event(self._fence.handle, WAIT_SLICE_SECONDS):
+            pass
+        self._backlog.advance(self._fence.ticket)
+
+    def lead(self, follower: int, driver: Driver) -> None:
+        if driver is not self._backlog.context.driver:
+            self.try_wait()
+        elif driver.capture is None or not driver.capture.is_captured(follower):
+            driver.wait_event(follower, self._fence.handle)
+
+
+_Leader = Queue | _Point
+
+
+class Reach:
+    """What the frameworks may be doing with one block."""
+
+    __slots__ = ("exports", "frameworks", "lent", "noted", "queues", "shared", "unmapped")
+
+    def __init__(self, frameworks: Frameworks) -> None:
+        self.frameworks = frameworks
+        # A framework may have the memory as a tensor, and not only through a mapped array.
+        self.shared = False
+        # We have handed the memory out, so no framework orders its reuse.
+        self.lent = False
+        self.queues: dict[Queue, None] = {}
+        self.noted: tuple[Queue, ...] = ()
+        # For each queue that was busy at an unmap, its ticket then, and its work until then.
+        self.unmapped: dict[Queue, tuple[int, _Leader]] | None = None
+        # The consumers' holds and the mapped arrays that a framework which only reads may have.
+        self.exports: Roster[object] | None = None
+
+    def note(self, queues: tuple[Queue, ...]) -> None:
+        for queue in queues:
+            self.queues[queue] = None
+        self.noted = queues
+
+    def note_export(self, holder: object) -> None:
+        with _opening:
+            if self.exports is None:
+                self.exports = Roster()
+        self.exports.add(holder)
+
+    def note_unmap(self, mapped_on: Queue) -> None:
+        for queue in (*self.queues,):
+            try:
+                if queue is not mapped_on and not queue.backlog.synchronize(0.0, True):
+                    work = (
+                        next(queue.backlog.tickets),
+                        queue if isinstance(queue, HostQueue) else _Point(queue),
+                    )
+                    self.unmapped = (self.unmapped or {}) | {queue: work}
+            except (CapturedError, DeviceLostError):
+                continue
+
+    def leaders(self, current: tuple[Queue, ...], writing: bool) -> tuple[_Leader, ...]:
+        """The work that an access must follow."""
+        found: tuple[_Leader, ...] = ()
+        if self.shared:
+            if current is not self.noted:
+                self.note(current)
+            found = (*self.queues,)
+        if writing and self.exports:
+            found += self.frameworks.readers.current()
+        if writing and (unmapped := self.unmapped):
+            found += (
+                *(work for each, (ticket, work) in unmapped.items() if ticket > each.backlog.completed),
+            )
+        return found
+
+
+def share(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...] = ()) -> None:
+    """Note that a framework may have the memory as a tensor, and use it on `queues` as well."""
+    if frameworks.possible or queues:
+        current = frameworks.current()
+        for each in with_bases(lease):
+            if each.origin.kind is not _PAGEABLE:
+                reach = each.block.reach or _open(frameworks, each.block)
+                reach.shared = True
+                reach.note(current + queues)
+
+
+def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder: object) -> bool:
+    """Note that we have handed the memory out, while these queues were current. Say if a device may use it.
+
+    A framework that only reads may have it for as long as `holder` lives, unless that is `None`.
+    """
+    on_device = frameworks.possible and lease.origin.kind is not _PAGEABLE
+    is_read = holder is not None and frameworks.readers.any_imported()
+    if on_device or is_read:
+        for each in with_bases(lease):
+            reach = each.block.reach or _open(frameworks, each.block)
+            if on_device:
+                reach.lent = True
+                reach.note(queues)
+            if is_read:
+                reach.note_export(holder)
+    return on_device
+
+
+def note_unmap(lease: Lease, mapped_on: Queue) -> None:
+    for each in with_bases(lease):
+        if (reach := each.block.reach) is not None and not reach.shared:
+            reach.note_unmap(mapped_on)
+
+
+def leaders(lease: Lease, writing: bool) -> tuple[_Leader, ...]:
+    """The frameworks' work that an access to the lease's memory must follow."""
+    reach, base = lease.block.reach, lease.origin.base
+    found = (
+        () if reach is None else reach.leaders(reach.frameworks.current() if reach.shared else (), writing)
+    )
+    return found if base is None else (*dict.fromkeys(found + leaders(base, writing)),)
+
+
+def wait(lease: Lease, writing: bool, done: Container[object]) -> None:
+    """Block until that work has ended, but for the queues that the caller waits for."""
+    for leader in leaders(lease, writing):
+        if leader not in done:
+            leader.try_wait()
+
+
+def order(follower: int, driver: Driver, lease: Lease, done: Container[object]) -> None:
+    """The same for a read on a native queue, which need only be valid during the call."""
+    for leader in leaders(lease, False):
+        if leader not in done:
+            leader.lead(follower, driver)
+
+
+def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue]:
+    """Order the service queue after the frameworks' work, and return the queues that must follow it in turn.
+
+    Its coming work writes to the first `written` leases.
+    """
+    done: list[_Leader] = [queue]
+    followers = []
+    for lease in leases:
+        each: Lease | None = lease
+        while each is not None:
+            if (reach := each.block.reach) is not None:
+                current = reach.frameworks.current() if reach.shared else ()
+                for leader in reach.leaders(current, written > 0):
+                    if leader not in done:
+                        done.append(leader)
+                        leader.lead(queue.handle, queue.context.driver)
+                        # Another thread could begin to capture a native queue that is not ours to use now.
+                        if isinstance(leader, Queue) and (leader in current or isinstance(leader, HostQueue)):
+                            followers.append(leader)
+            each = each.origin.base
+        written -= 1
+    return followers
+
+
+def last_users(block: Block) -> tuple[Queue, ...]:
+    """The queues that may still have work on a block whose lease has died."""
+    if (reach := block.reach) is None or not (reach.shared or reach.lent):
+        return ()
+    reach.note(reach.frameworks.current())
+    return (*reach.queues,)
+
+
+def _open(frameworks: Frameworks, block: Block) -> Reach:
+    with _opening:
+        if block.reach is None:
+            block.mark_noted()
+            block.reach = Reach(frameworks)
+        return block.reach
+
+
+def _unlock_in_child() -> None:
+    global _opening
+    _opening = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
