@@ -4,41 +4,55 @@ One file takes one rename. Shards cannot all be renamed at once, and the old one
 an interim index, which names the drafts, replaces the old index first. The drafts then get their real names
 too, while nothing refers to those, and the real index comes last.
 
+Without hard links, copies of the drafts get the real names. A first save has nothing to keep whole, so there
+it renames the shards and then the index. Without renames only a first save is made, under the real names.
+
 Invariants:
 
 - Until the first rename, a failure only discards drafts. After it, a failure is followed by `_finish`, which
   may be repeated from any point.
 - A name is replaced or removed, and never written through: it may be a link into a cache, or be open.
 - Whoever changes a folder's `model` checkpoint holds the folder's lock, for the commit alone.
-- A draft that cannot be linked is renamed. The interim index then lacks a shard, so loaders refuse it.
+- While a save leaves both `model.safetensors` and shards in the folder, that file is the checkpoint. Our
+  loader can tell: either the shards are drafts, or they and their index are older than it.
+- If a link fails after all, as on a full disk, the draft is renamed. Until the real index is in place, the
+  interim one then lacks a shard, so loaders refuse it.
 """
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import re
-import stat
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from dnnl_mem.checkpoint.drafts import Drafts, lock
+from dnnl_mem.checkpoint import locking
+from dnnl_mem.checkpoint.access import Access
+from dnnl_mem.checkpoint.drafts import Drafts
 from dnnl_mem.checkpoint.faults import Fault, show
+from dnnl_mem.checkpoint.file_system import check_replaceable
 from dnnl_mem.checkpoint.folder import CONFIG_KEY, INDEX, SINGLE
 from dnnl_mem.checkpoint.index import Index, read_text
-from dnnl_mem.checkpoint.output import Output
+from dnnl_mem.checkpoint.output import Output, sync
 from dnnl_mem.errors import InvalidArgumentError
 
 _OUR_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
 _ANY_SHARD = re.compile(r".*[-_][0-9]+-of-[0-9]+.*\.safetensors")
+_UNREADABLE = (PermissionError, InvalidArgumentError)
+# File systems keep times to anything between the first and the last.
+_TIME_STEPS_NS = (1, 10**7, 2 * 10**9)
 
 
 class NewFile(NamedTuple):
     nbytes: int
     write: Callable[[Output], object]
+
+
+_Interim = Callable[[list[str]], NewFile]
+"""Gives the index of shards that have these names."""
 
 
 def save_file(path: Path, file: NewFile) -> None:
@@ -49,7 +63,6 @@ def save_file(path: Path, file: NewFile) -> None:
 def save_folder(path: Path, shards: list[NewFile], index: Callable[[list[str]], bytes]) -> None:
     """`index` gives the text of an index for the shards, given the names of their files."""
     folder, count = Path(os.path.realpath(path)), len(shards)
-    _check_configuration(folder / "config.json", SINGLE if count == 1 else INDEX)
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     if count == 1:
         _Commit(folder / SINGLE, [], missing).run(shards)
@@ -60,11 +73,12 @@ def save_folder(path: Path, shards: list[NewFile], index: Callable[[list[str]], 
 
 
 class _Commit:
-    """Draft 0 becomes the target. If that is an index, its shards follow, and then the interim index."""
+    """Draft 0 becomes the target. After an index come its shards, the interim index, and any copies."""
 
     def __init__(self, target: Path, shards: list[Path], missing_folders: list[Path]) -> None:
         self._target = target
         self._shards = shards
+        self._paths = [target, *shards]
         self._missing_folders = missing_folders
         self._folder = target.parent
         self._is_model = bool(shards) or target.name == SINGLE
@@ -72,13 +86,68 @@ class _Commit:
         self._descriptor = -1
         self._stale: list[Path] = []
         self._kept: list[Path] = []
+        self._copies: list[Path] = []
+        # The shards that a first save names before it has taken effect.
+        self._placed: list[Path] = []
         # The draft whose rename decides, from just before that until there is nothing more to do.
         self._deciding: Path | None = None
 
-    def run(self, files: list[NewFile], interim: Callable[[list[str]], NewFile] | None = None) -> None:
+    def run(self, files: list[NewFile], interim: _Interim | None = None) -> None:
         try:
-            self._write(files, interim)
-            self._decide()
+            self._prepare()
+            accesses = self._accesses()
+            self._drafts.begin(self._target, accesses[self._target])
+            if self._drafts.abilities.renames:
+                self._write(files, accesses, interim)
+                locking.run_apart(self._commit)
+            else:
+                self._write_in_place(files)
+        except BaseException:
+            self._recover()
+            raise
+
+    def _prepare(self) -> None:
+        if self._is_model:
+            _check_configuration(self._folder / "config.json", self._target.name)
+        for folder in reversed(self._missing_folders):
+            folder.mkdir(exist_ok=True)
+            with suppress(PermissionError):
+                sync(self._drafts.open_folder(folder.parent))
+        self._descriptor = self._drafts.open_folder(self._folder)
+        for path in (*self._paths, *self._earlier_files()):
+            check_replaceable(path)
+        if self._shards:
+            check_replaceable(self._folder / SINGLE)
+        self._drafts.sweep(self._indexed)
+
+    def _write_in_place(self, files: list[NewFile]) -> None:
+        if taken := [path.name for path in self._earlier_files() or self._paths if _exists(path)]:
+            raise InvalidArgumentError(
+                f"cannot save to {str(self._folder)!r}: its file system cannot rename, so a failure could "
+                f"destroy {show(taken)}; save to a new path, or remove the old checkpoint first"
+            )
+        (index, *shards) = zip(self._paths, files, strict=True)
+        for path, file in (*shards, index):
+            self._drafts.add(path, None, *file)
+        sync(self._descriptor)
+        self._kept = self._paths
+        self._drafts.close(self._kept)
+
+    def _write(
+        self, files: list[NewFile], accesses: dict[Path, Access | None], interim: _Interim | None
+    ) -> None:
+        drafts = self._drafts
+        for path, file in zip(self._paths, files, strict=True):
+            drafts.add(path, accesses[path], *file)
+        if interim is not None:
+            text = interim([draft.name for draft in self._shard_drafts()])
+            drafts.add(self._target, accesses[self._target], *text)
+        # This is slow, and better done before the lock is taken.
+        self._copy_shards(lambda: None)
+
+    def _commit(self, check: Callable[[], None]) -> None:
+        try:
+            self._decide(check)
             self._finish()
             self._deciding = None
             self._drafts.close(())
@@ -86,64 +155,67 @@ class _Commit:
             self._recover()
             raise
 
-    def _write(self, files: list[NewFile], interim: Callable[[list[str]], NewFile] | None) -> None:
-        drafts, paths = self._drafts, [self._target, *self._shards]
-        for folder in reversed(self._missing_folders):
-            folder.mkdir(exist_ok=True)
-            with suppress(PermissionError):
-                _sync(drafts.open_folder(folder.parent))
-        self._descriptor = drafts.open_folder(self._folder)
-        # A private checkpoint stays private, whatever its files are called from now on.
-        earlier = next(filter(None, map(_status, self._earlier_files())), None)
-        likes = [_status(path) or earlier for path in paths]
-        drafts.sweep(self._indexed)
-        for path, like, file in zip(paths, likes, files, strict=True):
-            drafts.add(path, like, *file)
-        if interim is not None:
-            drafts.add(self._target, likes[0], *interim([draft.name for draft in self._shard_drafts()]))
-
-    def _decide(self) -> None:
+    def _decide(self, check: Callable[[], None]) -> None:
+        drafts = self._drafts
         if self._is_model:
-            lock(self._descriptor)
-        new = {self._target, *self._shards}
-        self._stale = [path for path in self._earlier_files() if path not in new]
-        self._drafts.give_names()
+            locking.lock_folder(self._descriptor, self._folder, check)
+        self._stale = [path for path in self._earlier_files() if path not in self._paths]
+        accesses = self._accesses()
+        self._copy_shards(check)
+        drafts.give_names()
+        drafts.update_access(accesses)
         if self._shards:
-            _sync(self._descriptor)
-        drafts = [self._drafts.path(number) for number in range(len(self._shards) + 2 if self._shards else 1)]
+            sync(self._descriptor)
+        else:
+            _postdate(drafts.path(0), self._stale)
+        written = [drafts.path(number) for number in range(len(self._shards) + 2 if self._shards else 1)]
         # From here on, a draft that is gone is taken to have been renamed.
-        for draft in drafts:
+        for draft in (*written, *self._copies):
             draft.lstat()
-        self._deciding = drafts[-1]
+        if self._shards and not drafts.abilities.links and not self._copies:
+            self._deciding, self._placed = written[0], self._shards
+            for draft, shard in zip(self._shard_drafts(), self._shards, strict=True):
+                os.replace(draft, shard)
+            sync(self._descriptor)
+        else:
+            self._deciding = written[-1]
         os.replace(self._deciding, self._target)
+
+    def _copy_shards(self, check: Callable[[], None]) -> None:
+        """Make the copies that take the place of hard links, if there is a checkpoint to be kept whole."""
+        if self._drafts.abilities.links or not self._shards or self._copies:
+            return
+        if self._earlier_files() or any(self._folder.glob("[!.]*.safetensors")):
+            self._copies = [self._drafts.copy(number + 1, check) for number in range(len(self._shards))]
 
     def _finish(self, *tolerated: type[OSError]) -> None:
         """Complete the save. Errors that are `tolerated` do not stop what can be done in spite of them."""
 
-        def sync() -> None:
+        def sync_folder() -> None:
             with suppress(*tolerated):
-                _sync(self._descriptor)
+                sync(self._descriptor)
 
-        sync()
+        sync_folder()
         if self._shards and _exists(index := self._drafts.path(0)):
             if SINGLE in (path.name for path in self._stale):
                 # Loaders prefer it to an index, so until now they have taken the old checkpoint.
                 (self._folder / SINGLE).unlink(missing_ok=True)
-                sync()
+                sync_folder()
             self._name_shards()
-            sync()
+            sync_folder()
             os.replace(index, self._target)
-            sync()
+            sync_folder()
         for path in self._stale:
             with suppress(*tolerated):
                 path.unlink(missing_ok=True)
         with suppress(*tolerated):
             self._drafts.sweep(self._indexed)
         if self._stale:
-            sync()
+            sync_folder()
 
     def _name_shards(self) -> None:
-        left = [pair for pair in zip(self._shard_drafts(), self._shards, strict=True) if _exists(pair[0])]
+        sources = self._copies or self._shard_drafts()
+        left = [pair for pair in zip(sources, self._shards, strict=True) if _exists(pair[0])]
         # A loader that has read the old index must not find an old shard after a new one.
         for _, shard in left:
             shard.unlink(missing_ok=True)
@@ -172,6 +244,8 @@ class _Commit:
     def _finish_or_undo(self, deciding: Path) -> None:
         """Raises if the interim index may have to stay."""
         if _exists(deciding):
+            for shard in self._placed:
+                shard.unlink(missing_ok=True)
             return
         try:
             self._finish(OSError)
@@ -187,12 +261,31 @@ class _Commit:
     def _shard_drafts(self) -> list[Path]:
         return [self._drafts.path(number) for number in range(1, len(self._shards) + 1)]
 
+    def _accesses(self) -> dict[Path, Access | None]:
+        """What each new file is to have: that of its namesake, or else of the old weights' most private."""
+        single, index = self._folder / SINGLE, self._folder / INDEX
+        weights = [path for path in self._earlier_files() if path != index]
+        if single in weights and single.exists():
+            weights = [single]
+        else:
+            # Shards that the index does not name are leftovers, and those that it names may be drafts.
+            with suppress(*_UNREADABLE):
+                weights = sorted(filter(Path.is_file, self._indexed())) or weights
+        old = {path: access for path in weights if (access := Access.of(path))}
+        private = min(old.values(), key=Access.openness, default=None)
+        if private is None and self._is_model:
+            private = Access.of(index)
+        return {
+            path: (Access.of(path) if path in old or path == index or not old else None) or private
+            for path in self._paths
+        }
+
     def _earlier_files(self) -> list[Path]:
         """The files of the folder's `model` checkpoints, if this is one, with the index before its shards."""
         if not self._is_model:
             return []
         indexed: set[Path] = set()
-        with suppress(PermissionError):
+        with suppress(*_UNREADABLE):
             indexed = self._indexed()
         paths = [
             path
@@ -205,10 +298,8 @@ class _Commit:
         return sorted(files, key=lambda path: (path.name != SINGLE, path.name != INDEX, path))
 
     def _indexed(self) -> set[Path]:
-        try:
-            return set(Index(self._folder / INDEX).shards)
-        except InvalidArgumentError:
-            return set()
+        index = self._folder / INDEX
+        return set(Index(index).shards if self._is_model and index.exists() else ())
 
 
 def _text(text: bytes) -> NewFile:
@@ -220,22 +311,20 @@ def _check_configuration(config: Path, name: str) -> None:
         named = json.loads(read_text(config))[CONFIG_KEY]
     except (OSError, ValueError, LookupError, TypeError, RecursionError, Fault):
         return
-    if named not in (None, name):
+    if named is not None and PurePath(str(named)) != PurePath(name):
         raise InvalidArgumentError(
             f"cannot save to {str(config.parent)!r}: its config.json would have loaders take {show(named)} "
             f"in place of {name!r}; remove {CONFIG_KEY} from it"
         )
 
 
-def _status(path: Path) -> os.stat_result | None:
-    """That of the file which is to be replaced, if there is one."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    if not stat.S_ISREG(status.st_mode):
-        raise InvalidArgumentError(f"cannot save to {str(path)!r}: it is not a regular file; move it away")
-    return status
+def _postdate(draft: Path, stale: list[Path]) -> None:
+    """Make it the newest, though another clock may have dated the others, or the same tick of this one."""
+    with suppress(OSError):
+        theirs = max((path.stat().st_mtime_ns for path in stale if path.exists()), default=0)
+        for step in _TIME_STEPS_NS:
+            if (ours := draft.stat()).st_mtime_ns <= theirs:
+                os.utime(draft, ns=(ours.st_atime_ns, theirs + step))
 
 
 def _exists(path: Path) -> bool:
@@ -245,12 +334,3 @@ def _exists(path: Path) -> bool:
     except FileNotFoundError:
         return False
     return True
-
-
-def _sync(folder: int) -> None:
-    try:
-        os.fsync(folder)
-    except OSError as error:
-        # Some file systems cannot do so for a folder.
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise

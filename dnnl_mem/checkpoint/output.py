@@ -24,9 +24,13 @@ _libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, 
 
 
 class Output:
-    """A file through a plain descriptor, and perhaps one with `O_DIRECT`. It owns neither."""
+    """A file through a plain descriptor, and perhaps one with `O_DIRECT`. It owns neither.
 
-    def __init__(self, path: str, plain: int, direct: int | None) -> None:
+    If it must be written `in_order`, each write has to start where the last one ended.
+    """
+
+    def __init__(self, path: str, plain: int, direct: int | None, in_order: bool) -> None:
+        self.in_order = in_order
         self._path = path
         self._plain = plain
         self._direct = direct
@@ -34,13 +38,12 @@ class Output:
     def reserve(self, nbytes: int) -> None:
         """Find a full disk now. Besides, direct writes that extend a file would take turns."""
         # Where the file system has no such call, `os.posix_fallocate` would write to every block instead.
-        if _libc.fallocate(self._plain, 0, 0, nbytes):
+        if not self.in_order and _libc.fallocate(self._plain, 0, 0, nbytes):
             if (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise OSError(code, os.strerror(code), self._path)
 
-    def write_bytes(self, data: bytes) -> None:
-        """Write the start of the file."""
-        self._write_plain(memoryview(data), 0)
+    def write_bytes(self, data: bytes, offset: int = 0) -> None:
+        self._write_plain(memoryview(data), offset)
 
     def write(self, address: int, nbytes: int, offset: int) -> None:
         """Write host memory, which is quickest if it lies within a page as `offset` does."""
@@ -66,3 +69,12 @@ class Output:
                 error.filename = self._path
                 raise
             data, offset = data[count:], offset + count
+
+
+def sync(descriptor: int) -> None:
+    """Write a file or a folder through to the disk, if its file system has a call for that."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise

@@ -43,6 +43,9 @@ def save_safetensors(
     if isinstance(path, Mapping):
         raise TypeError("the path comes first: save_safetensors(path, tensors)")
     target = os.fsdecode(path)
+    if not target or "\0" in target:
+        raise InvalidArgumentError(f"cannot save to {target!r}, which is not a path")
+    target = os.path.expanduser(target)
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
     limit = _checks.optional_size(max_shard_bytes, "max_shard_bytes")
@@ -85,8 +88,6 @@ def save_safetensors(
 def _check_target(target: str, limit: int | None) -> None:
     if limit == 0:
         raise InvalidArgumentError("max_shard_bytes must be at least 1; for one file, leave it out")
-    if not target or "\0" in target:
-        raise InvalidArgumentError(f"cannot save to {target!r}, which is not a path")
     if limit is None and (os.path.basename(target) in ("", ".", "..") or os.path.isdir(target)):
         raise InvalidArgumentError(
             f"cannot save to {target!r}: it is a folder; name a file in it, or give max_shard_bytes"

@@ -6,6 +6,7 @@ a buffer's pages are the file's. Device memory comes down the pipeline, straight
 Invariants:
 
 - Each tensor is aligned to its elements, so no cut falls inside one.
+- A file that must be written in order goes through one buffer, on the calling thread.
 - Filling and writing a window again does no harm, as the pipeline requires.
 - Once `write` has ended, no worker touches the file or a tensor.
 """
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import itertools
 import mmap
+import operator
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -43,7 +45,7 @@ Source = Region | _OnHost
 Placed = tuple[int, Source]
 """An offset in the file, and the tensor that starts there."""
 _Report = Callable[[int], object]
-_Tensor = TypeVar("_Tensor", Region, _OnHost)
+_Tensor = TypeVar("_Tensor", bound=Source)
 
 # Either use of ordinary memory comes to 24 MiB, beside the pipeline's 120. Reading files adds the scratch.
 _HOST_WORKERS, _HOST_BYTES, _SCRATCH_BYTES = 6, 4 * MIB, MIB
@@ -89,12 +91,16 @@ def write(output: Output, tensors: list[Placed], report: _Report) -> None:
             on_host.append((offset, tensor.host_array()))
         else:
             on_devices[core_of(tensor.lease)].append((offset, tensor))
+    left: list[Placed] = []
     for core, regions in on_devices.items():
-        left = _through_pipeline(output, core, regions, report)
-        if left:
-            _in_turn(output, deque(_windows(left, _DOWNLOAD_BYTES)), _download, _DOWNLOAD_BYTES, report)
-    if on_host:
+        left += regions if output.in_order else _through_pipeline(output, core, regions, report)
+    if output.in_order:
+        left += on_host
+    elif on_host:
         _on_workers(output, deque(_windows(on_host, _HOST_BYTES)), report)
+    if left:
+        left.sort(key=operator.itemgetter(0))
+        _in_turn(output, deque(_windows(left, _DOWNLOAD_BYTES)), _DOWNLOAD_BYTES, report)
     check_files(tensor for _, tensor in tensors)
 
 
@@ -187,13 +193,15 @@ def _download(buffer: Array, address: int, region: Region, start: int, end: int)
         address += box.nbytes
 
 
-def _copy_on_host(buffer: Array, address: int, tensor: _OnHost, start: int, end: int) -> None:
-    if not isinstance(tensor, FileTensor):
+def _copy(buffer: Array, address: int, tensor: Source, start: int, end: int) -> None:
+    if isinstance(tensor, Region):
+        _download(buffer, address, tensor, start, end)
+    elif isinstance(tensor, FileTensor):
+        for box in _boxes(tensor._source.ghost(), start, end):
+            tensor._source.like(box).read_to(address, _SCRATCH_BYTES)
+            address += box.nbytes
+    else:
         _copy_array(buffer, address, tensor, start, end)
-        return
-    for box in _boxes(tensor._source.ghost(), start, end):
-        tensor._source.like(box).read_to(address, _SCRATCH_BYTES)
-        address += box.nbytes
 
 
 def _copy_array(buffer: Array, address: int, array: Array, start: int, end: int) -> None:
@@ -211,13 +219,7 @@ def _copy_array(buffer: Array, address: int, array: Array, start: int, end: int)
         address += box.nbytes
 
 
-def _in_turn(
-    output: Output,
-    todo: deque[_Window[_Tensor]],
-    copy: Callable[[Array, int, _Tensor, int, int], object],
-    size: int,
-    report: _Report,
-) -> None:
+def _in_turn(output: Output, todo: deque[_Window[_Tensor]], size: int, report: _Report) -> None:
     """Take windows through one buffer until none is left. Other threads may take some too."""
     buffer = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
     while True:
@@ -225,7 +227,7 @@ def _in_turn(
             window = todo.popleft()
         except IndexError:
             return
-        window.fill(partial(copy, buffer), host.address_of(buffer))
+        window.fill(partial(_copy, buffer), host.address_of(buffer))
         window.write(output, host.address_of(buffer))
         report(window.nbytes)
 
@@ -239,7 +241,7 @@ def _on_workers(output: Output, todo: deque[_Window[_OnHost]], report: _Report) 
     def work(lock: threading.Lock) -> None:
         with lock:
             try:
-                _in_turn(output, todo, _copy_on_host, _HOST_BYTES, results.put)
+                _in_turn(output, todo, _HOST_BYTES, results.put)
             except Exception as error:
                 results.put(error)
 
@@ -258,7 +260,7 @@ def _on_workers(output: Output, todo: deque[_Window[_OnHost]], report: _Report) 
             locks.append(threading.Lock())
             send(partial(work, locks[-1]))
         if not locks:
-            _in_turn(output, todo, _copy_on_host, _HOST_BYTES, report)
+            _in_turn(output, todo, _HOST_BYTES, report)
         for _ in range(left if locks else 0):
             if isinstance(result := results.get(), Exception):
                 raise result

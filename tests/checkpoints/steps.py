@@ -9,6 +9,7 @@ import re
 import shutil
 import signal
 import sys
+import threading
 from unittest import mock
 
 import numpy as np
@@ -71,13 +72,18 @@ def before_each_call(hook):
 
 
 def file_system(kind):
-    """Makes ours refuse what NFS does, or what FAT and mounted object stores do."""
+    """Makes ours refuse what NFS does. FAT, an rclone mount and Mountpoint for S3 each refuse more."""
+    level = ["local", "nfs", "fat", "rclone", "s3"].index(kind)
 
     def refuse(name, *arguments):
-        if name == "open" and kind != "local" and arguments[1] & os.O_TMPFILE == os.O_TMPFILE:
+        if level >= 1 and name == "open" and arguments[1] & os.O_TMPFILE == os.O_TMPFILE:
             raise OSError(errno.EOPNOTSUPP, "no unnamed files")
-        if name in ("link", "fchmod") and kind == "fat":
+        if level >= 2 and name in ("link", "fchmod"):
             raise OSError(errno.EPERM, "no links or modes")
+        if level >= 3 and name == "pwrite" and arguments[2] != os.fstat(arguments[0]).st_size:
+            raise OSError(errno.EINVAL, "no writes out of order")
+        if level >= 4 and name == "replace":
+            raise OSError(errno.ENOSYS, "no renames")
 
     return before_each_call(refuse)
 
@@ -105,6 +111,11 @@ def interrupted(call, point):
         finally:
             sys.setprofile(None)
     return next(places)
+
+
+def without_threads():
+    """As when the process has reached its limit. A commit then runs on the caller's thread."""
+    return mock.patch.object(threading.Thread, "start", side_effect=RuntimeError)
 
 
 def kill_at_each_step(template, saving, kind="local"):

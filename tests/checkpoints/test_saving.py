@@ -6,6 +6,7 @@ import os
 import resource
 import stat
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -293,12 +294,44 @@ def test_a_damaged_index_is_replaced(tmp_path):
     assert value_in(tmp_path) == 1
 
 
-def test_a_configuration_that_would_hide_the_save_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": INDEX}))
-    save(tmp_path, "two", 1)
+@pytest.mark.parametrize("form", ["one", "file"])
+@pytest.mark.parametrize("named", [INDEX, f"./{INDEX}", "other.safetensors"])
+def test_a_configuration_that_would_hide_the_save_is_refused(tmp_path, named, form):
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": named}))
+    if named.endswith(INDEX):
+        save(tmp_path, "two", 1)
+    else:
+        dm.save_safetensors(tmp_path / named, weights(1))
+    before = set(os.listdir(tmp_path))
     with pytest.raises(dm.InvalidArgumentError, match="remove transformers_weights"):
-        save(tmp_path, "one", 2)
-    assert value_in(tmp_path) == 1
+        save(tmp_path, form, 2)
+    assert (value_in(tmp_path), set(os.listdir(tmp_path))) == (1, before)
+
+
+def test_a_folder_that_would_hide_the_shards_is_refused(tmp_path):
+    (tmp_path / SINGLE).mkdir()
+    with pytest.raises(dm.InvalidArgumentError, match="not a regular file"):
+        save(tmp_path, "two", 1)
+    assert os.listdir(tmp_path) == [SINGLE]
+
+
+@pytest.mark.parametrize("spell", [str, os.fsencode, Path])
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, spell):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    dm.save_safetensors(spell("~/shards"), weights(1), max_shard_bytes=48)
+    dm.save_safetensors(spell(f"~/{SINGLE}"), weights(2))
+    with pytest.raises(dm.InvalidArgumentError, match="is a folder"):
+        dm.save_safetensors(spell("~"), ONE)
+    assert (value_in(tmp_path / "home" / "shards"), value_in(tmp_path / "home")) == (1, 2)
+    assert os.listdir(tmp_path) == ["home"]
+
+
+def test_another_hard_link_keeps_the_old_values(tmp_path, file):
+    save(tmp_path, "file", 1)
+    os.link(tmp_path / SINGLE, file)
+    save(tmp_path, "file", 2)
+    assert (value_in(file), value_in(tmp_path)) == (1, 2)
 
 
 @pytest.mark.parametrize("form", ["file", "two", "four"])

@@ -1,14 +1,18 @@
 """What a full disk, an error, Ctrl-C, a kill and a second saver leave behind."""
 
+import contextlib
 import errno
 import fcntl
 import itertools
+import json
 import os
 import random
 import resource
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,8 +29,9 @@ from tests.checkpoints.steps import (
     save,
     value_in,
     weights,
+    without_threads,
 )
-from tests.checkpoints.support import SECOND, contents
+from tests.checkpoints.support import INDEX, SECOND, contents
 from tests.helpers import KIB, MIB, noise
 from tests.selection import KNOWN_TO_FAIL_WITHOUT_THE_GIL
 from tests.stress.scale import SCALE, small_thresholds
@@ -87,8 +92,7 @@ def test_a_kill_at_each_step(folder, no_syncs, old, new, kind):
     save(folder, old, OLD)
     copies = kill_at_each_step(folder, f"save(folder, {new!r}, {NEW})", kind)
     values = [value for value, _ in itertools.groupby(map(value_in, copies))]
-    refused = [None, NEW] if kind == "fat" and new == "two" else []
-    assert values == [None if old == "none" else OLD, NEW, *refused]
+    assert values == [None if old == "none" else OLD, NEW]
     untidy = [copy for copy in copies if set(os.listdir(copy)) not in (files_of(old), files_of(new))]
     if (new, kind) == ("file", "local"):
         assert len(untidy) == 1
@@ -99,6 +103,54 @@ def test_a_kill_at_each_step(folder, no_syncs, old, new, kind):
         assert value_in(copy) == before
         save(copy, new, NEXT)
         assert (value_in(copy), set(os.listdir(copy))) == (NEXT, files_of(new))
+
+
+def test_the_folders_that_killed_saves_of_version_0_1_0_left(folder, no_syncs):
+    """Recorded with that version's `kill_at_each_step`: files from oldest to newest, and what it loaded."""
+    record = json.loads(Path(__file__).with_name("killed_saves_0.1.0.json").read_text())
+    for left, form in itertools.product(record["folders"], ["one", "two"]):
+        start_again(folder, "none")
+        for seconds, (name, number) in enumerate(left["files"].items()):
+            (folder / name).write_bytes(record["contents"][number].encode("latin-1"))
+            os.utime(folder / name, (seconds, seconds))
+        assert value_in(folder) == left["value"]
+        with pytest.raises(ZeroDivisionError):
+            dm.save_safetensors(folder, weights(NEXT), max_shard_bytes=24, progress=lambda *_: 1 / 0)
+        assert value_in(folder) == left["value"]
+        save(folder, form, NEXT)
+        assert (value_in(folder), set(os.listdir(folder))) == (NEXT, files_of(form))
+
+
+def test_drafts_stay_while_the_index_that_may_name_them_cannot_be_read(folder):
+    def refuse(name, *paths):
+        if name in ("link", "replace") and paths[1].name == SECOND:
+            raise OSError(errno.ENOSPC, "no room for the name")
+
+    def touch(*arguments, real=os.preadv):
+        """On an rclone mount, reading a file that has yet to be uploaded moves its time."""
+        os.utime(folder / INDEX, (0, next(seconds)))
+        return real(*arguments)
+
+    seconds = itertools.count()
+    with before_each_call(refuse), pytest.raises(OSError, match="no room"):
+        save(folder, "two", OLD)
+    with mock.patch.object(os, "preadv", touch), pytest.raises(ZeroDivisionError):
+        dm.save_safetensors(folder, weights(NEW), max_shard_bytes=24, progress=lambda *_: 1 / 0)
+    assert value_in(folder) == OLD
+
+
+def test_a_single_file_is_newer_than_the_shards_that_it_has_yet_to_remove(folder):
+    def note(name, path, *_):
+        if name == "unlink" and path.name in files_of("two"):
+            later.append((folder / SINGLE).stat().st_mtime_ns > path.stat().st_mtime_ns)
+
+    save(folder, "two", OLD)
+    later = []
+    for ahead, path in enumerate(sorted(folder.iterdir(), reverse=True), 1):
+        os.utime(path, (0, path.stat().st_mtime + 1000 * ahead))
+    with before_each_call(note):
+        save(folder, "one", NEW)
+    assert later == [True] * 3
 
 
 def save_with_errors(folder, form, kind, fails):
@@ -184,18 +236,19 @@ def test_a_single_file_that_cannot_be_removed_stays_the_checkpoint(folder):
 
 @every_change
 @interrupts
-def test_ctrl_c_anywhere(folder, no_syncs, old, new, kind):
+@pytest.mark.parametrize("threads", [contextlib.nullcontext, without_threads], ids=["threads", "none"])
+def test_ctrl_c_anywhere(folder, no_syncs, old, new, kind, threads):
     """A sample of the places is tried; DNNL_MEM_TEST_SCALE=100 tries all."""
 
     def try_point(point):
         start_again(folder, old)
-        with file_system(kind):
+        with file_system(kind), threads():
             count = interrupted(lambda: save(folder, new, NEW), point)
         assert_whole_and_tidy(folder, old, new)
         return count
 
     count = try_point(None)
-    for point in random.Random(0).sample(range(count), min(count, 60 * SCALE)):
+    for point in random.Random(0).sample(range(count), min(count, 30 * SCALE)):
         try_point(point)
 
 
@@ -311,12 +364,10 @@ def test_data_is_synced_before_it_is_named_and_the_folder_after(folder):
 @pytest.mark.parametrize("form", ["file", "two"])
 def test_another_save_at_each_step_of_the_writing(folder, no_syncs, form, kind):
     for step in itertools.count():
-        steps, locked = itertools.count(), []
+        steps = itertools.count()
 
-        def overtake(name, first, *_, step=step, steps=steps, locked=locked):
-            if name == "flock" and os.path.isdir(first):
-                locked.append(first)
-            if not locked and next(steps) == step:
+        def overtake(*_, step=step, steps=steps):
+            if threading.current_thread() is threading.main_thread() and next(steps) == step:
                 save(folder, "four", OLD)
 
         with file_system(kind), before_each_call(overtake):
@@ -327,12 +378,13 @@ def test_another_save_at_each_step_of_the_writing(folder, no_syncs, form, kind):
     assert step > 5
 
 
-def test_savers_and_a_loader_at_once_never_mix(folder, no_syncs):
+@pytest.mark.parametrize("kind", ["local", "nfs"])
+def test_savers_and_a_loader_at_once_never_mix(folder, no_syncs, kind):
     def saver(value, form):
         for _ in range(15):
             save(folder, form, value)
 
-    with ThreadPoolExecutor() as pool:
+    with file_system(kind), ThreadPoolExecutor() as pool:
         savers = [pool.submit(saver, *each) for each in enumerate(["two", "two", "four", "one"])]
         while not all(each.done() for each in savers):
             value_in(folder)

@@ -55,10 +55,7 @@ def test_a_kill_at_each_step(tmp_path, sharded, kind):
     known = [weights_in(old), weights_in(new)]
 
     def outcome(folder):
-        try:
-            return ["old", "new"][known.index(weights_in(folder))]
-        except FileNotFoundError:
-            return "refused"
+        return ["old", "new"][known.index(weights_in(folder))]
 
     outcomes = [each for each, _ in itertools.groupby(map(outcome, kill_at_each_step(old, saving, kind)))]
-    assert outcomes == ["old", "new", *(["refused", "new"] if kind == "fat" else [])]
+    assert outcomes == ["old", "new"]

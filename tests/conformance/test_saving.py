@@ -9,6 +9,7 @@ import pytest
 import dnnl_mem as dm
 from dnnl_mem.checkpoint import writing
 from dnnl_mem.checkpoint.header import DTYPES
+from tests.checkpoints.steps import file_system
 from tests.contention import contended
 from tests.helpers import KIB, MIB, assert_same, every_kind, noise, store
 from tests.stress.scale import small_thresholds
@@ -75,7 +76,8 @@ def test_with_no_pinned_memory(engine, device_name, file, small_windows):
     assert_saved(file, layouts(cube((9, 37, 41))))
 
 
-def test_views_of_two_engines_among_arrays(engine, file, small_windows):
+@pytest.mark.parametrize("mount", ["local", "rclone", "s3"])
+def test_views_of_two_engines_among_arrays(engine, file, small_windows, mount):
     rng, arrays, tensors = random.Random(0), {}, {}
     with dm.Engine("sim") as other:
         for name in map(str, range(40)):
@@ -88,7 +90,8 @@ def test_views_of_two_engines_among_arrays(engine, file, small_windows):
             arrays[name], tensors[name] = (
                 each.transpose(axes)[key] if turn else each for each in (array, source)
             )
-        dm.save_safetensors(file, tensors)
+        with file_system(mount):
+            dm.save_safetensors(file, tensors)
     assert_saved(file, arrays)
 
 

@@ -1,0 +1,144 @@
+"""Letting the saves to a folder commit one at a time, without waiting for anything but each other.
+
+Invariants:
+
+- The lock is a read lock on one byte of the folder. Nobody can have a write lock on a folder, so taking it
+  never blocks, and a `flock` is a different thing. A save goes on when it finds that nobody else has one.
+- A commit has a thread of its own, where no signal handler runs. So a handler that saves, or waits for a
+  save, finds the commit that it interrupted moving on, and lands after it.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import operator
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from dnnl_mem.errors import InvalidArgumentError
+from dnnl_mem.transfer.workers import Workers
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.EINVAL)
+_FLOCK = struct.Struct("hhqqi4x")
+# A commit is a few renames, but on an object store each of those may copy a shard.
+_PATIENCE_SECONDS = 600
+_LONGEST_PAUSE_SECONDS = 0.02
+
+
+class _ThreadState(threading.local):
+    commits = 0
+
+
+_this_thread = _ThreadState()
+
+
+def try_lock_file(descriptor: int) -> bool:
+    """Take the only lock on a file, unless someone has one. True also if the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
+
+
+def lock_folder(descriptor: int, folder: Path, check: Callable[[], object]) -> None:
+    """Wait for the other saves' commits, if the system has locks. `check` may raise to end the wait."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not _try_lock_folder(descriptor):
+        check()
+        if _this_thread.commits > 1:
+            raise InvalidArgumentError(
+                f"cannot save to {str(folder)!r} from within another save's last step, as in a finalizer; "
+                "save once that has returned"
+            )
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                errno.ETIMEDOUT,
+                f"the folder has been locked for {_PATIENCE_SECONDS} s, as by a save whose process is "
+                "stopped; continue or end that process, or save elsewhere",
+                str(folder),
+            )
+        # Two that came at once have both stepped back. The `random` module's state is the program's.
+        time.sleep(_LONGEST_PAUSE_SECONDS * os.urandom(1)[0] / 255)
+
+
+def unlock(descriptor: int) -> None:
+    """Give up either lock. Closing would not, while a forked child shares the descriptor."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    with suppress(OSError):
+        _byte_lock(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+
+
+def run_apart(commit: Callable[[Callable[[], None]], object]) -> None:
+    """Run a commit on another thread, if one can be had. However this call ends, the commit has ended.
+
+    The commit is given a function that raises once the caller has been interrupted.
+    """
+    workers, running, results = Workers(), threading.Lock(), SimpleQueue[BaseException | None]()
+    called_off = False
+
+    def check() -> None:
+        if called_off:
+            raise InterruptedError
+
+    def work() -> None:
+        outer = _this_thread.commits
+        with running:
+            try:
+                _this_thread.commits = outer + 1
+                check()
+                commit(check)
+                results.put(None)
+            except BaseException as error:
+                results.put(error)
+            finally:
+                _this_thread.commits = outer
+
+    def wait() -> None:
+        try:
+            with running:
+                pass
+        except BaseException:
+            wait()
+            raise
+
+    try:
+        next(workers.senders(), operator.call)(work)
+        if (error := results.get()) is not None:
+            raise error
+    finally:
+        called_off = True
+        wait()
+        # An exception's traceback keeps this frame, and must not keep the thread or itself with it.
+        del workers
+        error = None
+
+
+def _try_lock_folder(descriptor: int) -> bool:
+    lock = partial(_byte_lock, descriptor)
+    try:
+        lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK)
+        if lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK) == fcntl.F_UNLCK:
+            return True
+        lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return True
+    return False
+
+
+def _byte_lock(descriptor: int, command: int, kind: int) -> int:
+    return int(_FLOCK.unpack(fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, 0, 1, 0)))[0])
