@@ -138,7 +138,7 @@ class Drafts:
                 self._close(descriptor)
 
     def sweep(self, in_use: Callable[[], Collection[Path]]) -> None:
-        """Remove the drafts of saves that have ended, but for those `in_use`. If that raises, they all stay."""
+        """Remove the drafts of saves that have ended, but for those `in_use`. If that raises, all stay."""
         saves = defaultdict(list)
         for name in os.listdir(self._folder):
             if name.startswith(self._prefix):
@@ -180,7 +180,7 @@ class Drafts:
         return descriptor
 
     def _create_small(self, path: Path) -> None:
-        # rclone finishes an empty file only some time after it has been closed.
+        # rclone would put off the rename of an empty file.
         descriptor = self._create_named(path, 0o600)
         os.write(descriptor, b"\0")
         self._close(descriptor)

@@ -36,7 +36,9 @@ def probe(empty: int, first: Path, second: Path, create: Callable[[Path], object
     """Try each ability, on a new file that is open and two unused names. The caller removes what is left."""
     writes_anywhere = not refusal(os.pwrite, empty, b"\0", 1)
     if not writes_anywhere:
-        # Mountpoint for S3 has just dropped that file. It may refuse to remove another, but not a folder.
+        # rclone finishes an empty file only some time after it has been closed, and so after its removal.
+        refusal(os.write, empty, b"\0")
+        # Mountpoint for S3 has dropped that file instead. It may refuse to remove another, but not a folder.
         first.mkdir()
         code = refusal(os.replace, first, second)
         refusal(os.rmdir, first if code else second)

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.transfer.workers import Workers
@@ -116,7 +116,7 @@ def run_apart(commit: Callable[[Callable[[], None]], object]) -> None:
 
     try:
         next(workers.senders(), operator.call)(work)
-        if (error := results.get()) is not None:
+        if (error := _next_of(results)) is not None:
             raise error
     finally:
         called_off = True
@@ -124,6 +124,13 @@ def run_apart(commit: Callable[[Callable[[], None]], object]) -> None:
         # An exception's traceback keeps this frame, and must not keep the thread or itself with it.
         del workers
         error = None
+
+
+def _next_of(results: SimpleQueue[BaseException | None]) -> BaseException | None:
+    # A signal that comes just as a wait begins does not end it.
+    while True:
+        with suppress(Empty):
+            return results.get(timeout=_LONGEST_PAUSE_SECONDS)
 
 
 def _try_lock_folder(descriptor: int) -> bool:
