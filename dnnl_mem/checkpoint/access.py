@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 from dnnl_mem.checkpoint.file_system import refusal
 
-_ACL = "system.posix_acl_access"
+# An access control list (ACL) is an extended attribute in the `system` namespace.
+_POSIX_LIST = "system.posix_acl_access"
 # The kernel derives these from the bytes, or drops them at a write.
 _OF_THE_BYTES = ("security.capability", "security.evm", "security.ima")
 _REFUSALS = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENODATA, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -53,45 +54,49 @@ class Access(NamedTuple):
 
     def openness(self) -> tuple[int, int]:
         """Sorts the more private of two files first."""
-        return (self.mode & 0o77).bit_count(), len(self.attributes.get(_ACL, b""))
+        return (self.mode & 0o77).bit_count(), len(self.attributes.get(_POSIX_LIST, b""))
 
     def give_to(self, descriptor: int) -> None:
         _attempt(os.fchmod, descriptor, 0o600)
         # The folder's default ACL may have given it one.
-        if not refusal(os.getxattr, descriptor, _ACL):
-            _attempt(os.removexattr, descriptor, _ACL)
+        if not refusal(os.getxattr, descriptor, _POSIX_LIST):
+            _attempt(os.removexattr, descriptor, _POSIX_LIST)
         _attempt(os.fchown, descriptor, -1, self.group)
         _attempt(os.fchown, descriptor, self.owner, -1)
         now = os.fstat(descriptor)
-        acls = {name: value for name, value in self.attributes.items() if name.startswith("system.")}
-        for name in self.attributes.keys() - acls.keys():
+        lists = {name: value for name, value in self.attributes.items() if name.startswith("system.")}
+        for name in self.attributes.keys() - lists.keys():
             _attempt(os.setxattr, descriptor, name, self.attributes[name])
 
         # Root needs no permission, and a group with just what others have needs none of its own.
         owner_matters = self.owner not in (now.st_uid, 0)
-        group_matters = self.group != now.st_gid and (_ACL in acls or (self.mode >> 3 ^ self.mode) & 7 != 0)
+        group_matters = self.group != now.st_gid and (
+            _POSIX_LIST in lists or (self.mode >> 3 ^ self.mode) & 7 != 0
+        )
         if owner_matters or group_matters:
-            if _attempt(os.setxattr, descriptor, _ACL, self._acl_for(now)):
+            if _attempt(os.setxattr, descriptor, _POSIX_LIST, self._list_for(now)):
                 return
             if group_matters or not self.mode & (stat.S_IRGRP | stat.S_IROTH):
                 raise _cannot_keep("owner and group")
         # A set-ID bit would lend the new owner's rights in place of the old one's.
         mode = self.mode if (now.st_uid, now.st_gid) == (self.owner, self.group) else self.mode & 0o777
         # An ACL sets the permissions itself. Before it, the mode would give the group the ACL's mask.
-        _attempt(os.fchmod, descriptor, mode & ~0o77 if acls else mode)
-        for name, value in acls.items():
+        _attempt(os.fchmod, descriptor, mode & ~0o77 if lists else mode)
+        for name, value in lists.items():
             if not _attempt(os.setxattr, descriptor, name, value):
                 # NFS version 4 shows every mode as an ACL, even where none can be set.
                 _attempt(os.fchmod, descriptor, mode)
                 if _attributes(descriptor).get(name) != value:
-                    raise _cannot_keep("ACL")
+                    raise _cannot_keep("access control list")
         if os.fstat(descriptor).st_mode & ~self.mode & 0o66:
             raise _cannot_keep("mode")
 
-    def _acl_for(self, now: os.stat_result) -> bytes:
+    def _list_for(self, now: os.stat_result) -> bytes:
         """An ACL that gives everyone the same permissions under another owner or group."""
         entries = {_OWNER: self.mode >> 6 & 7, _OWNING_GROUP: self.mode >> 3 & 7, _OTHERS: self.mode & 7}
-        for tag, permissions, number in _ENTRY.iter_unpack(self.attributes.get(_ACL, b"")[len(_VERSION) :]):
+        for tag, permissions, number in _ENTRY.iter_unpack(
+            self.attributes.get(_POSIX_LIST, b"")[len(_VERSION) :]
+        ):
             entries[tag, number] = permissions
         mask = entries.pop(_MASK, 7)
         owner, others = entries.pop(_OWNER), entries.pop(_OTHERS)
