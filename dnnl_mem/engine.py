@@ -328,7 +328,7 @@ class Engine(EngineHandle, Unique):
                 raise InvalidArgumentError("a load with `into` allocates nothing; leave out kind and pool")
             return loading.load_into(core, queue, path, into, progress)
 
-        def empty(name: str, nbytes: int, dtype: str, shape: tuple[int, ...]) -> TensorView:
+        def empty(name: str, nbytes: int, dtype: DTypeLike, shape: tuple[int, ...]) -> TensorView:
             return self.allocate(nbytes, kind, stream=stream, pool=pool, tag=name).view(dtype, shape)
 
         return loading.load(core, queue or core.service, path, resolved, empty, progress)
@@ -385,7 +385,7 @@ class Engine(EngineHandle, Unique):
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Record allocations and frees for the length of a `with` block, into a file that Perfetto opens."""
         pools, staging = self._open_core().pools, self._open_core().mover.staging
-        with open(os.fspath(path), "w", encoding="utf-8", errors="backslashreplace") as file:
+        with open(os.path.expanduser(path), "w", encoding="utf-8", errors="backslashreplace") as file:
             timeline = Timeline(self.info.name, pools.total, staging.ledger)
             pools.introduce(timeline)
             self._observe(pools, [*pools.observers, timeline])

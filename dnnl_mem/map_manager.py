@@ -114,12 +114,13 @@ class _Map(Claim):
             if (readers := core.frameworks.current()) is not self.readers:
                 readers += self.readers
             if type(image) is Lease:
-                note_readers(image, (queue, *readers), lease)
+                note_readers(image, lease, queue, readers)
             elif image is None and self.start != self.end:
                 # On a stream of the user's, a framework's read only delays the memory's reuse.
                 ordering.hand_out(core.frameworks, lease, readers, self if queue.is_service else None)
-                if readers and queue.is_service:
-                    reach.note_unmap(lease, queue)
+                for reader in readers if queue.is_service else ():
+                    if reader is not queue and not reader.is_quiet():
+                        reach.note_unmap(lease, reader)
             arrived = True
             if write_back and self.writing:
                 arrived = origin.movable is None or origin.movable.in_place()
@@ -307,7 +308,8 @@ class MapManager(Unique):
             if not nbytes:
                 pass
             elif origin.maps_directly and (region is None or region.rows is None):
-                ordering.wait_for_users(lease, queue, writing)
+                ordering.wait_for_others(lease, queue, writing)
+                queue.wait()
                 if region is not None:
                     address, strides = region.address, region.strides
                 if (checker := core.driver.checker) is not None:

@@ -36,8 +36,13 @@ UPWARD_ANNOTATIONS = {("errors", "map_manager"), ("engine", "testing")}
 VENDOR_WORDS = re.compile(
     r"(?<![a-z])(level.?zero|ze|cuda|nvidia|sycl|oneapi|xpu|intel|ascend|acl|npu|sim|cpu)(?![a-z])"
 )
-# The names that NumPy-like protocols fix for an attribute.
-PROTOCOLS = {"__cuda_array_interface__", "__sycl_usm_array_interface__", "__cuda_stream__"}
+# The names that NumPy-like protocols, and Linux, fix for an attribute.
+PROTOCOLS = {
+    "__cuda_array_interface__",
+    "__sycl_usm_array_interface__",
+    "__cuda_stream__",
+    "system.posix_acl_access",
+}
 # What a front end needs and the public API does not offer.
 HOOKS = {"_serve_on", "_suballocate", "_always_keep"}
 

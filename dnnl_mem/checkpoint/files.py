@@ -35,8 +35,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Shards:
     Every shard is checked, and no two tensors have the same name. A missing `path` raises
     `FileNotFoundError`; any fault in the checkpoint raises `InvalidArgumentError` naming the file.
     """
-    is_folder = stat.S_ISDIR(os.stat(os.fspath(path)).st_mode)
-    source = Path(os.fsdecode(path))
+    expanded = os.path.expanduser(os.fsdecode(path))
+    is_folder, source = stat.S_ISDIR(os.stat(expanded).st_mode), Path(expanded)
     paths = folder.choose(source) if is_folder else [source]
     with ExitStack() as readers:
         if paths[0].suffix.lower() == ".json":

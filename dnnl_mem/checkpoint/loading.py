@@ -15,7 +15,9 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from numpy.typing import DTypeLike
 
 from dnnl_mem.checkpoint import ties
 from dnnl_mem.checkpoint.cutting import Source, Target, cut
@@ -45,7 +47,7 @@ def load(
     queue: Queue,
     path: _Tensors,
     kind: Kind,
-    empty: Callable[[str, int, Any, Shape], _View],
+    empty: Callable[[str, int, DTypeLike, Shape], _View],
     progress: _Progress,
 ) -> dict[str, _View]:
     """Read each tensor into `empty(name, nbytes, dtype, shape)`, memory allocated on `queue`. Blocks."""

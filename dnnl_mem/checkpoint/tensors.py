@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from types import EllipsisType
-from typing import Any, Self, SupportsIndex
+from typing import Self, SupportsIndex
 
 from numpy.typing import DTypeLike
 
@@ -127,5 +127,4 @@ def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
     `InvalidArgumentError`.
     """
     # A header of 100 MB takes several times that to parse.
-    reclaim: Any = reclaiming
-    return Checkpoint(reclaim(partial(open_checkpoint, path)))
+    return Checkpoint(reclaiming(partial(open_checkpoint, path)))

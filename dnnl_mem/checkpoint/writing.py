@@ -80,7 +80,7 @@ def write(output: Output, tensors: list[Placed], report: _Report) -> None:
     """Write tensors after the work on them, and report the size of each part on this thread."""
     on_host: list[tuple[int, _OnHost]] = []
     on_devices: defaultdict[Core, list[tuple[int, Region]]] = defaultdict(list)
-    ordering.wait_for_all([each.lease for _, each in tensors if isinstance(each, Region)])
+    ordering.wait_for_all([each.lease for _, each in tensors if isinstance(each, Region)], writing=False)
     for offset, tensor in tensors:
         if isinstance(tensor, FileTensor):
             on_host.append((offset, tensor))
@@ -94,7 +94,9 @@ def write(output: Output, tensors: list[Placed], report: _Report) -> None:
     left: list[Placed] = []
     for core, regions in on_devices.items():
         left += regions if output.in_order else _through_pipeline(output, core, regions, report)
-    if output.in_order:
+    if output.in_order or any(
+        isinstance(each, FileTensor) and each._source.needs_order() for _, each in on_host
+    ):
         left += on_host
     elif on_host:
         _on_workers(output, deque(_windows(on_host, _HOST_BYTES)), report)

@@ -190,6 +190,10 @@ class Capture(ABC):
         """Note that others can name a created or adopted queue, and return a quick `is_captured` for it."""
 
     @abstractmethod
+    def idle_test(self, stream: int) -> Callable[[], bool]:
+        """A quick test that the queue has no work. It never raises, and is `False` if it cannot tell."""
+
+    @abstractmethod
     def is_captured(self, stream: int) -> bool:
         """Whether the queue is being captured, or a capture forbids its use. Never raises."""
 

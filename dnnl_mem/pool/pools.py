@@ -199,8 +199,8 @@ def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return reclaiming(partial(np.empty, shape, dtype))
 
 
-def reclaiming(make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Make an ordinary array, for which every engine's caches and the garbage give way."""
+def reclaiming(make: Callable[[], T]) -> T:
+    """Make something in ordinary memory, for which every engine's caches and the garbage give way."""
     with contextlib.suppress(MemoryError):
         return make()
     gc.collect()

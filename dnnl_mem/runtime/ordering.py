@@ -16,14 +16,12 @@ Invariants:
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVarTuple
 
-from dnnl_mem.errors import Error
 from dnnl_mem.runtime import graphs, reach, visits
 from dnnl_mem.runtime.block_index import BlockIndex
 from dnnl_mem.runtime.cleanup import after
@@ -89,7 +87,7 @@ def wait_for_others(lease: Lease, queue: Queue | None, writing: bool = False) ->
                 user.wait()
         reach.wait(lease, writing, (queue, *declared))
         _rely(lease, None)
-    elif block.reach is not None:
+    elif (reached := block.reach) is not None and (reached.shared or reached.unmapped or reached.exports):
         reach.wait(lease, writing, (queue,))
 
 
@@ -250,14 +248,14 @@ def hand_out(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], ho
 
 def end_use(block: Block, home: Queue | None) -> list[Queue]:
     """The lease has died, so only the work so far can use the block. Return the guests that may have some."""
-    theirs = [queue for queue in reach.last_users(block) if queue is not home]
-    guests = (block.guests or {}).copy()
-    for queue in [*theirs, *(queue for queue, ticket in guests.items() if ticket == DECLARED)]:
-        guests[queue] = next(queue.backlog.tickets)
+    guests = {} if block.guests is None else block.guests.copy()
+    for queue, ticket in guests.items():
+        if ticket == DECLARED:
+            guests[queue] = next(queue.backlog.tickets)
+    for queue in reach.last_users(block):
+        if queue is not home:
+            guests[queue] = 0 if queue.is_quiet() else next(queue.backlog.tickets)
     block.guests, block.reach = guests, None
-    with contextlib.suppress(Error):
-        for queue in theirs:
-            queue.probe()
     return busy_guests(block)
 
 

@@ -46,6 +46,7 @@ class Queue:
         "feeds_graph",
         "handle",
         "is_captured",
+        "is_quiet",
         "is_service",
         "keeper",
         "lock",
@@ -64,6 +65,8 @@ class Queue:
         self.exposed = False
         # Asks the driver, but only of a queue that is exposed. `bool()` is the quickest `False`.
         self.is_captured: Callable[[], bool] = bool
+        # A quicker `probe` of an exposed queue, which lets go of nothing. `False` leaves the question open.
+        self.is_quiet: Callable[[], bool] = bool
         # Memory has been given to a graph through it, so its next work may be that graph's too.
         self.feeds_graph = False
         # Its stream is closed or gone; only memory that it has touched still refers to it.
@@ -80,7 +83,7 @@ class Queue:
         """The native handle, for someone else."""
         if not self.exposed:
             if (capture := self.context.driver.capture) is not None:
-                self.is_captured = capture.expose(self.handle)
+                self.is_captured, self.is_quiet = capture.expose(self.handle), capture.idle_test(self.handle)
                 _capturable.add(self)
             self.exposed = True
         return self.handle
@@ -169,7 +172,7 @@ class Queue:
 
     def leave(self) -> None:
         """Never touch the native queue again."""
-        self.is_captured = bool
+        self.is_captured = self.is_quiet = bool
         self.backlog.handed_back = True
 
     def let_go_later(self) -> None:

@@ -17,6 +17,7 @@ Invariants:
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Container, Sequence
@@ -39,6 +40,8 @@ class _Point:
     """A queue's work so far, which can be followed without its later work."""
 
     __slots__ = ("_backlog", "_fence")
+
+    is_quiet = bool
 
     def __init__(self, queue: Queue) -> None:
         self._backlog, self._fence = queue.backlog, Fence(queue.backlog)
@@ -81,24 +84,6 @@ class Reach:
             self.queues[queue] = None
         self.noted = queues
 
-    def note_export(self, holder: object) -> None:
-        with _opening:
-            if self.exports is None:
-                self.exports = Roster()
-        self.exports.add(holder)
-
-    def note_unmap(self, mapped_on: Queue) -> None:
-        for queue in (*self.queues,):
-            try:
-                if queue is not mapped_on and not queue.backlog.synchronize(0.0, True):
-                    work = (
-                        next(queue.backlog.tickets),
-                        queue if isinstance(queue, HostQueue) else _Point(queue),
-                    )
-                    self.unmapped = (self.unmapped or {}) | {queue: work}
-            except (CapturedError, DeviceLostError):
-                continue
-
     def leaders(self, current: tuple[Queue, ...], writing: bool) -> tuple[_Leader, ...]:
         """The work that an access must follow."""
         found: tuple[_Leader, ...] = ()
@@ -117,13 +102,15 @@ class Reach:
 
 def share(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...] = ()) -> None:
     """Note that a framework may have the memory as a tensor, and use it on `queues` as well."""
-    if frameworks.possible or queues:
-        current = frameworks.current()
-        for each in with_bases(lease):
-            if each.origin.kind is not _PAGEABLE:
-                reach = each.block.reach or _open(frameworks, each.block)
-                reach.shared = True
-                reach.note(current + queues)
+    if (frameworks.possible or queues) and lease.origin.kind is not _PAGEABLE:
+        queues = frameworks.current() + queues
+        each: Lease | None = lease
+        while each is not None:
+            reach = each.block.reach or _open(frameworks, each.block)
+            reach.shared = True
+            if queues is not reach.noted:
+                reach.note(queues)
+            each = each.origin.base
 
 
 def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder: object) -> bool:
@@ -133,21 +120,28 @@ def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder
     """
     on_device = frameworks.possible and lease.origin.kind is not _PAGEABLE
     is_read = holder is not None and frameworks.readers.any_imported()
-    if on_device or is_read:
-        for each in with_bases(lease):
-            reach = each.block.reach or _open(frameworks, each.block)
-            if on_device:
-                reach.lent = True
-                reach.note(queues)
-            if is_read:
-                reach.note_export(holder)
+    each: Lease | None = lease if on_device or is_read else None
+    while each is not None:
+        reach = each.block.reach or _open(frameworks, each.block)
+        reach.lent |= on_device
+        if on_device and queues and queues is not reach.noted:
+            reach.note(queues)
+        if is_read:
+            with _opening:
+                reach.exports = Roster() if reach.exports is None else reach.exports
+            reach.exports.add(holder)
+        each = each.origin.base
     return on_device
 
 
-def note_unmap(lease: Lease, mapped_on: Queue) -> None:
-    for each in with_bases(lease):
-        if (reach := each.block.reach) is not None and not reach.shared:
-            reach.note_unmap(mapped_on)
+def note_unmap(lease: Lease, queue: Queue) -> None:
+    """A mapped array's time has ended, and this framework's queue may be busy with it."""
+    with contextlib.suppress(CapturedError, DeviceLostError):
+        if not queue.backlog.synchronize(0.0, probing=True):
+            work = next(queue.backlog.tickets), queue if isinstance(queue, HostQueue) else _Point(queue)
+            for each in with_bases(lease):
+                if (reach := each.block.reach) is not None:
+                    reach.unmapped = (reach.unmapped or {}) | {queue: work}
 
 
 def leaders(lease: Lease, writing: bool) -> tuple[_Leader, ...]:
@@ -162,7 +156,7 @@ def leaders(lease: Lease, writing: bool) -> tuple[_Leader, ...]:
 def wait(lease: Lease, writing: bool, done: Container[object]) -> None:
     """Block until that work has ended, but for the queues that the caller waits for."""
     for leader in leaders(lease, writing):
-        if leader not in done:
+        if leader not in done and not leader.is_quiet():
             leader.try_wait()
 
 

@@ -129,7 +129,7 @@ class Pipeline:
     def copy(self, queue: Queue, region: Region, array: Array, host: int, direction: Direction) -> None:
         """Wait for a dense region's users and for `queue`, then move it to or from the array at `host`."""
         driver, device, nbytes = self._queues.context.driver, region.address, region.nbytes
-        wait = partial(ordering.wait_for_users, region.lease, queue)
+        wait = partial(ordering.wait_to_transfer, region.lease, queue, direction is _UP)
         if contention.is_high:
             driver.keep_gil(wait)
         else:

@@ -60,7 +60,7 @@ class Staging:
             if lease is None or (readers := lease.block.guests) is None:
                 return lease
             for reader in readers:
-                if reader.exposed and reader is not copied_on and not reader.probe():
+                if reader.exposed and reader is not copied_on and not (reader.is_quiet() or reader.probe()):
                     lease.block.mark_noted()
                     break
             else:
@@ -97,16 +97,15 @@ class Staging:
         return self._new_heap(outlet.heap.provider.ledger, Policy(max_poolable=0)).take(nbytes)
 
 
-def note_readers(staged: Lease, queues: Iterable[Queue], mapped: Lease) -> None:
-    """Foreign work on these queues, and on the mapped memory's, may read the block until after its drop."""
+def note_readers(staged: Lease, mapped: Lease, queue: Queue, frameworks: Iterable[Queue]) -> None:
+    """Foreign work may read the block until after its drop: on these queues, and on the mapped memory's."""
     # Unlike other notes, this one leaves the block quick to take again: `Staging.take` deals with it.
-    readers, origin, block = dict.fromkeys(queues, DECLARED), mapped.origin, staged.block
-    if mapped.block.guests is not None or not origin.pooled or origin.home not in readers:
-        readers |= dict.fromkeys(ordering.users(mapped), DECLARED)
-    for queue in (*readers,):
-        if queue.closed and queue.borrowed:
-            del readers[queue]
-    block.guests = readers
+    readers, origin = dict.fromkeys(frameworks, DECLARED), mapped.origin
+    is_only_user = origin.home is queue and origin.pooled and mapped.block.guests is None
+    for user in (queue,) if is_only_user else (queue, *ordering.users(mapped)):
+        if not (user.closed and user.borrowed):
+            readers[user] = DECLARED
+    staged.block.guests = readers
 
 
 def _take_after_trim(outlet: Outlet, nbytes: int) -> Lease | None:

@@ -36,9 +36,6 @@ from tests.helpers import KIB, MIB, noise
 from tests.selection import KNOWN_TO_FAIL_WITHOUT_THE_GIL
 from tests.stress.scale import SCALE, small_thresholds
 
-# Between two steps, an old single file still hides the new index, and the loader says so.
-pytestmark = pytest.mark.filterwarnings("ignore:.*newer shards")
-
 OLD, NEW, NEXT = 1, 2, 3
 QUICK = [("file", "two", "local")]
 CHANGES = [

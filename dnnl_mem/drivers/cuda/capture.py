@@ -21,7 +21,7 @@ from typing import Any
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.bindings import Status
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import RELAXED, Context, bind_exchange_mode
 from dnnl_mem.drivers.cuda.status import error_for
 from dnnl_mem.drivers.groups import Capture
 
@@ -53,7 +53,7 @@ class CudaCapture(Capture):
         self._context = context
         self._events = idle_events
         self._cuda = context.cuda
-        is_capturing = context.cuda.unchecked("cuStreamIsCapturing", keeps_gil=True)
+        self._is_capturing = is_capturing = context.cuda.unchecked("cuStreamIsCapturing", keeps_gil=True)
         # Our streams that nobody else can name, and so nobody can capture.
         self.private: set[int] = set()
         self.test_for = functools.lru_cache(_TESTS_KEPT)(functools.partial(_new_test, context, is_capturing))
@@ -67,6 +67,29 @@ class CudaCapture(Capture):
     def expose(self, stream: int) -> Callable[[], bool]:
         self.private.discard(stream)
         return self.test_for(stream)
+
+    def idle_test(self, stream: int) -> Callable[[], bool]:
+        is_capturing, exchange_mode, is_current = (
+            self._is_capturing,
+            bind_exchange_mode(),
+            self._context.is_current,
+        )
+        query, handle, state = self._cuda.unchecked("cuStreamQuery"), c_void_p(stream), c_int()
+        answer, knows_context = byref(state), stream > bindings.CU_STREAM_PER_THREAD
+
+        def is_idle() -> bool:
+            if not (knows_context or is_current()) or is_capturing(handle, answer) or state.value:
+                return False
+            # `relaxed`, inlined for speed: every map asks.
+            mode = c_int(RELAXED)
+            try:
+                exchange_mode(pointer := byref(mode))
+                return not query(handle)
+            finally:
+                if mode.value != RELAXED:
+                    exchange_mode(pointer)
+
+        return is_idle
 
     def is_captured(self, stream: int) -> bool:
         return stream not in self.private and self.test_for(stream)()
