@@ -413,7 +413,7 @@ def _dropped(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
             release(state.finish)
     finally:
         if state.watch is not None:
-            claims.table.dropped.append(state)
+            claims.table.dropped[state] = None
             cleanup.retry_later(context, state.finish)
     if state.writing:
         warnings.warn(

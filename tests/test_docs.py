@@ -37,6 +37,45 @@ def test_a_block_runs_as_a_script(code, device, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+BESIDE_BUSY_KERNELS = """
+import runpy, sys, threading, torch
+
+def stay_busy():
+    while not done.is_set():
+        torch.cuda._sleep(20_000_000)
+        torch.cuda._sleep(20_000_000)
+        torch.cuda.current_stream().synchronize()
+
+done, thread = threading.Event(), threading.Thread(target=stay_busy)
+torch.cuda._sleep(1_000_000_000)
+thread.start()
+try:
+    runpy.run_path(sys.argv[1])
+finally:
+    done.set()
+    thread.join()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(each.values[0], id=each.id)
+        for each in blocks()
+        if each.id.startswith(("README", "guide")) and each.id.endswith("default")
+    ],
+)
+def test_a_block_runs_beside_busy_torch_kernels(code, tmp_path):
+    assert "attach(" not in re.sub("#.*", "", code) and not re.search(r"synchronize|\.wait\(", code)
+    script = tmp_path / "block.py"
+    script.write_text(code)
+    env, command = os.environ | {"PYTHONPATH": str(ROOT)}, [sys.executable, "-c", BESIDE_BUSY_KERNELS, script]
+    result = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

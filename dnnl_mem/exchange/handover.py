@@ -21,7 +21,7 @@ from dnnl_mem.layout.host import Carrier
 from dnnl_mem.layout.region import Region
 from dnnl_mem.runtime import graphs, ordering, reach
 from dnnl_mem.runtime.lease import Lease
-from dnnl_mem.runtime.queue import Queue, capturable
+from dnnl_mem.runtime.queue import Queue, Relay, capturable
 
 
 class Export(Carrier):
@@ -40,6 +40,13 @@ def share(core: Core, lease: Lease, named: object = None, on_device: bool = Fals
     """A consumer's hold on memory that has been ordered for it. `named` is what names its queue."""
     export, known = Export(core, lease), core.frameworks
     reach.share(known, lease, frameworks.queues_of_consumer(known, named) if on_device else ())
+    if (
+        not on_device
+        and lease.block.reach is not None
+        and any(type(each) is Relay for each in lease.block.reach.noted)
+    ):
+        # The consumer will copy on a stream that may be destroyed before we can ask about it.
+        ordering.declare(core.unknown_queues, lease)
     # JAX gives no stream that we know.
     may_be_jax = not on_device or core.unknown_queues in (lease.block.guests or ())
     ordering.hand_out(known, lease, (), export if may_be_jax else None)

@@ -156,7 +156,7 @@ class Claims:
     def __init__(self) -> None:
         self.open: dict[Claim, None] = {}
         # Those of them that were dropped at a moment when they could not be ended.
-        self.dropped: deque[Claim] = deque()
+        self.dropped: dict[Claim, None] = {}
         self._index: _Index | None = None
         self._added = 0
         # Claims that have left `open` but not yet the index.
@@ -167,11 +167,8 @@ class Claims:
     def finish_dropped(self) -> None:
         """End the dropped maps. One that cannot be ended yet stays open, and goes on excluding others."""
         for claim in self.dropped.copy():
-            with contextlib.suppress(ValueError):
-                if claim in self.open and not claim.context.forked:
-                    release(claim.finish)
-                if claim not in self.open:
-                    self.dropped.remove(claim)
+            if not claim.context.forked:
+                release(claim.finish)
 
     def add(self, claim: Claim) -> None:
         if self.dropped:
@@ -197,6 +194,8 @@ class Claims:
     def remove(self, claim: Claim) -> None:
         """Finalizers may call this: it takes no lock."""
         self.open.pop(claim, None)
+        if self.dropped:
+            self.dropped.pop(claim, None)
         if len(self.open) < _SCAN_LIMIT:
             self._index = None
             self._closed.clear()

@@ -188,6 +188,8 @@ def submit(
                 work(queue.handle, *args)
             else:
                 _submit_as_guest(queue, leases, work, *args)
+                if not awaited:
+                    outlast(queue, leases)
         finally:
             for follower in followers:
                 follower.follow(queue)
@@ -216,8 +218,6 @@ def _submit_as_guest(
             raise
     if queue.context.driver.traits.host_only:
         queue.backlog.advance(next(queue.backlog.tickets))
-    else:
-        outlast(queue, leases)
 
 
 def outlast(queue: Queue, leases: Iterable[Lease]) -> None:

@@ -26,3 +26,81 @@ def test_both_ways_with_no_copy():
             print(back.dtype)
     """)
     assert result.stdout.split() == ["float32", "bfloat16", "float8_e4m3fn"], result.stderr
+
+
+@pytest.mark.frameworks
+def test_its_arrays_stay_as_they_are():
+    require("jax")
+    result = run_python("""
+        import jax, jax.numpy as jnp, numpy as np, pytest, dnnl_mem as dm
+
+        engine, array = dm.Engine("cuda" if jax.default_backend() == "gpu" else "cpu"), jnp.arange(64.0)
+        view = engine.from_dlpack(array)
+        for write in (view.map, lambda: engine.service_stream.fill(view, 0)):
+            with pytest.raises(dm.InvalidArgumentError, match="read-only"):
+                write()
+        with view.copy().map() as copy:
+            copy += 1
+        print(array.sum(), jnp.from_dlpack(view).sum(), view.download().sum())
+    """)
+    assert result.stdout.split() == ["2016.0"] * 3, result.stderr
+
+
+@pytest.mark.frameworks
+def test_a_refill_spares_the_step_that_is_still_computing():
+    require("jax")
+    result = run_python("""
+        import jax, jax.numpy as jnp, numpy as np, dnnl_mem as dm
+
+        on_gpu = jax.default_backend() == "gpu"
+        engine, slow = dm.Engine("cuda" if on_gpu else "cpu"), jnp.ones((4000 if on_gpu else 400,) * 2)
+
+        @jax.jit
+        def step(batch, slow):
+            late = jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), slow)
+            return (batch * late[0, 0]).max()
+
+        def by_map(view):
+            with view.map(access="discard") as array:
+                array[:] = 2
+
+        def from_a_map(view):
+            with view.map() as array:
+                return jax.device_put(array)
+
+        takes = [jnp.from_dlpack] + [from_a_map, lambda view: jax.device_put(np.asarray(view))] * (not on_gpu)
+        refills = [
+            by_map,
+            lambda view: engine.service_stream.fill(view, 2),
+            lambda view: engine.service_stream.copy(view, np.full(view.shape, 2, np.float32)),
+        ]
+        for take in takes:
+            for refill in refills:
+                view = engine.empty(1 << 16, np.float32, alignment=256)
+                engine.service_stream.fill(view, 1)
+                result = step(take(view), slow)
+                refill(view)
+                print(float(result), view.download().max())
+    """)
+    assert set(result.stdout.splitlines()) == {"1.0 2.0"} and not result.returncode, result.stderr
+
+
+@pytest.mark.frameworks
+def test_a_callback_of_its_own_may_refill_an_export():
+    require("jax")
+    result = run_python("""
+        import jax, jax.numpy as jnp, numpy as np, dnnl_mem as dm
+        from jax.experimental import io_callback
+
+        engine = dm.Engine("cpu")
+        view = engine.empty(64, np.float32)
+        export = np.asarray(view)
+
+        def refill(x):
+            engine.service_stream.fill(view, 3)
+            return export[0]
+
+        step = jax.jit(lambda x: io_callback(refill, jax.ShapeDtypeStruct((), np.float32), (x @ x).sum()))
+        print(step(jnp.ones((900, 900))))
+    """)
+    assert result.stdout.split() == ["3.0"], result.stderr

@@ -1,10 +1,14 @@
 """Real torch tensors whose bytes are not what they seem, or do not stay where they were."""
 
+import gc
+import weakref
+from multiprocessing.reduction import ForkingPickler
+
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from tests.support import require
+from tests.support import require, run_python
 
 torch = require("torch")
 pytestmark = pytest.mark.frameworks
@@ -104,3 +108,112 @@ def test_staging_outlasts_torchs_asynchronous_read():
     del array
     engine.upload(np.zeros(1024, np.float32))
     assert tensor.sum().item() == 1024
+
+
+def send_to_worker(tensor):
+    ForkingPickler.dumps(tensor)
+
+
+ARRAYS = {
+    "map": lambda view: view.map(access="read").array,
+    "asarray": np.asarray,
+    "export": np.from_dlpack,
+}
+
+
+@pytest.mark.parametrize("move", [*MOVES, "sent to a worker"])
+@pytest.mark.parametrize("array_of", ARRAYS)
+def test_an_array_over_an_import_outlives_the_tensors_move(engine, array_of, move):
+    # Large enough for the C library to unmap it when it is freed.
+    tensor = torch.ones(9 << 20)
+    view, earlier = engine.from_dlpack(tensor), engine.from_dlpack(tensor)
+    array = ARRAYS[array_of](view)
+    del view, earlier
+    (MOVES | {"resize_": lambda each: each.resize_(10 << 20)}).get(move, send_to_worker)(tensor)
+    assert tensor.untyped_storage().data_ptr() != array.ctypes.data
+    assert array.sum() == 9 << 20
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_bytes_are_freed_once_with_the_last_of_the_tensor_and_its_imports(engine, moved):
+    memory = np.ones(16, np.float32)
+    tensor, alive = torch.from_numpy(memory), weakref.ref(memory)
+    views = [engine.from_dlpack(tensor), engine.from_dlpack(tensor[2:])]
+    del memory
+    if moved:
+        tensor.share_memory_()
+    views.pop()
+    assert alive() is not None
+    views.pop()
+    assert (alive() is None) == moved
+    assert tensor.sum() == 16
+    del tensor
+    assert alive() is None
+
+
+def test_a_shared_tensor_stays_shared_and_cannot_be_freed_under_a_map(engine):
+    tensor = torch.ones(16).share_memory_()
+    with engine.from_dlpack(tensor).map() as array:
+        assert tensor.is_shared()
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(0)
+        array += 1
+    assert tensor.sum() == 32
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("rows", [None, [3, 1]])
+def test_a_writing_map_of_a_tensor_that_moves_ends_and_raises(engine, move, rows):
+    tensor = torch.ones(16)
+    view = engine.from_dlpack(tensor)
+    with pytest.raises(dm.InvalidArgumentError, match="moved its bytes"):
+        with view.map() if rows is None else view.map_rows(rows) as array:
+            MOVES[move](tensor)
+            array[:] = 7
+    assert not engine.map_manager.mappings()
+    assert (array == 7).all()
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+def test_a_tensor_that_keeps_its_own_import_is_collected(engine, kind):
+    memory = np.ones(16, np.float32)
+    tensor, alive, stream = torch.from_numpy(memory).as_subclass(kind), weakref.ref(memory), dm.Stream(engine)
+    tensor.ours = engine.from_dlpack(tensor, stream=stream)
+    tensor.ours.use_on(stream)
+    del tensor, memory
+    gc.collect()
+    engine.trim()
+    assert alive() is None
+
+
+class Wrapper(torch.Tensor):
+    @staticmethod
+    def __new__(cls, offset):
+        return torch.Tensor._make_wrapper_subclass(cls, (4,), strides=(1,), storage_offset=offset)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("offset", [0, 2])
+def test_a_wrapper_with_no_bytes_is_refused(engine, offset):
+    with pytest.raises(BufferError, match=r"Wrapper has no bytes.*to_local"):
+        engine.from_dlpack(Wrapper(offset))
+
+
+def test_a_dtensor_is_refused_and_its_local_part_taken():
+    result = run_python("""
+        import pytest, torch, dnnl_mem as dm
+        from torch.distributed.tensor import distribute_tensor, init_device_mesh
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        tensor, engine = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (1,))), dm.Engine("cpu")
+        with pytest.raises(BufferError, match="to_local"):
+            engine.from_dlpack(tensor)
+        print(engine.from_dlpack(tensor.to_local()).download().tolist())
+    """)
+    assert result.stdout.splitlines()[-1:] == ["[0, 1, 2, 3]"], result.stderr

@@ -80,6 +80,21 @@ def test_we_take_dpnps_dlpack(engine, tensors):
     assert_same(tensors.asnumpy(tensor), expected)
 
 
+@pytest.mark.parametrize("way", ["DLPack", "the array interface", "an import", "a queue of the user's"])
+def test_the_tensors_own_queue_is_waited_for(engine, tensors, way):
+    view = engine.upload(MATRIX)
+    if way in ("DLPack", "the array interface"):
+        tensor = (tensors.from_dlpack if way == "DLPack" else tensors.asarray)(view)
+    else:
+        queue = None if way == "an import" else importlib.import_module("dpctl").SyclQueue("level_zero:gpu")
+        view = engine.from_dlpack(tensor := tensors.asarray(MATRIX, sycl_queue=queue))
+    # This driver finishes all work at once, so only our own notes can show it.
+    ours = engine._open_core().frameworks.seen[tensor.sycl_queue]
+    waited = ours.backlog.completed
+    assert_same(view.download(), MATRIX)
+    assert ours.backlog.completed > waited
+
+
 def test_dpctl_memory_may_die_at_any_time():
     assert_drops_cleanly("""
         import dpctl.memory

@@ -1,7 +1,7 @@
 /* The fake libcuda's queues. Work runs only when a wait or a query forces it, and finds its memory only then. */
 
 typedef struct Work {
-    enum { COPY, FILL, WAIT, LAUNCH, STAMP, RELEASE } verb;
+    enum { COPY, FILL, WAIT, LAUNCH, STAMP, RELEASE, SPIN } verb;
     uint64_t dst, src, size;
     char *snapshot;
     uint32_t value, width;
@@ -19,6 +19,7 @@ typedef struct Work {
 } Work;
 
 static Work *running;
+static long spinning;
 
 static void release_all(struct Hold *holds);
 
@@ -98,6 +99,7 @@ static CUresult run(CUstream stream, uint64_t position) {
         running = work;
         if (work->verb == WAIT) run(work->awaited, work->position);
         else if (work->verb == RELEASE) release_all(work->holds);
+        else if (work->verb == SPIN) spinning--;
         else if (work->verb == STAMP) {
             if (event->stream == stream && event->position == stream->done + 1) event->time = work->time ?: now();
         } else if (work->captured_at && work->module && !work->module->context)
@@ -114,10 +116,20 @@ static CUresult run(CUstream stream, uint64_t position) {
     return context->lost;
 }
 
+/* Whether a long kernel holds up this position. It ends after many queries, so a wait outlasts it and a probe does not. */
+static bool is_behind_spin(CUstream stream, uint64_t position) {
+    Work *work = stream->first;
+    for (uint64_t at = stream->done; spinning && at < position; at++, work = work->next) {
+        if (work->verb == SPIN && work->value) return work->value--, true;
+        if (work->verb == WAIT && work->awaited && is_behind_spin(work->awaited, work->position)) return true;
+    }
+    return false;
+}
+
 /* A query finds pending work unfinished, and lets it finish in time for the next. */
 static CUresult query(CUstream stream, uint64_t position) {
     if (stream->done >= position) return stream->context->lost;
-    if (!held) run(stream, position);
+    if (!held && !is_behind_spin(stream, position)) run(stream, position);
     return CUDA_ERROR_NOT_READY;
 }
 
@@ -239,3 +251,12 @@ CUresult cuMemsetD32Async(CUdeviceptr dst, unsigned value, size_t count, CUstrea
     ENTER_STREAM;
     return queue_fill(stream, dst, value, 4, count);
 }
+
+/* Queue a long kernel. */
+CUresult fake_spin(CUstream stream) {
+    ENTER_STREAM;
+    spinning++;
+    return enqueue(stream, NEW(Work, SPIN, .value = 250));
+}
+
+long fake_spinning(void) { return spinning; }
