@@ -37,7 +37,7 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
-from dnnl_mem.runtime import claims, cleanup, ordering, reach
+from dnnl_mem.runtime import claims, cleanup, ordering
 from dnnl_mem.runtime.caller import is_within
 from dnnl_mem.runtime.claims import Claim, Footprint
 from dnnl_mem.runtime.context import Context, release
@@ -116,11 +116,7 @@ class _Map(Claim):
             if type(image) is Lease:
                 note_readers(image, lease, queue, readers)
             elif image is None and self.start != self.end:
-                # On a stream of the user's, a framework's read only delays the memory's reuse.
-                ordering.hand_out(core.frameworks, lease, readers, self if queue.is_service else None)
-                for reader in readers if queue.is_service else ():
-                    if reader is not queue and not reader.is_quiet():
-                        reach.note_unmap(lease, reader)
+                ordering.end_direct_map(core.frameworks, lease, queue, readers, self)
             arrived = True
             if write_back and self.writing:
                 arrived = origin.movable is None or origin.movable.in_place()
@@ -299,6 +295,7 @@ class MapManager(Unique):
         state.lease, state.span, state.role, state.context = lease, span, "map", core.context
         state.watch = state.image = None
         strides, downloading, copied_on = None, False, None if access == "discard" else queue
+        idle: list[Queue] = []
         try:
             core.claims.add(state)
             if after is not None:
@@ -315,9 +312,9 @@ class MapManager(Unique):
                 if (checker := core.driver.checker) is not None:
                     run, axes = (nbytes, ()) if region is None else (dtype.itemsize, shape)
                     checker.touch([address], run, axes, strides or (), writing)
-            elif region is None and (staging := core.mover.staging.take(nbytes, copied_on)) is not None:
+            elif region is None and (staging := core.mover.staging.take(nbytes, copied_on, idle)) is not None:
                 state.image = staging
-                ordering.wait_for_others(lease, queue, writing)
+                ordering.wait_for_others(lease, queue, writing, idle)
                 source, address = address, staging.block.address
                 if copied_on is not None:
                     downloading = True

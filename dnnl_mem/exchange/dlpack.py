@@ -168,12 +168,12 @@ def _receive(core: Core, x: Any, queue: Queue) -> tuple[Received, bool, bool]:
             ) from None
         tensor = Received(x)
         return tensor, _is_host(core, tensor.described[0]), False
+    if hasattr(x, "is_neg"):
+        _require_own_bytes(x)
     dialect = core.driver.dialect
     on_host = _is_host(core, announced := locate())
     # Where DLPack gives stream numbers no meaning, only our own exports understand them.
     ordered = not on_host and (dialect.default_stream is not None or isinstance(x, Operand))
-    if hasattr(x, "is_neg"):
-        _require_own_bytes(x)
     stream = dialect.stream_number(queue.expose()) if ordered else None
     try:
         packed = hand_over(stream=stream, max_version=capsule.VERSION)

@@ -14,6 +14,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Protocol
 
@@ -55,13 +56,14 @@ class Keeper:
         """Take the owner, if it was not known at the start."""
         if (root := _roots.get(id(self))) is not None and owner is not None:
             self.owner = owner
-            if not _has_finalizer(owner):
+            if not (finalized := _with_finalizers(owner)):
                 pass
             elif users is None:
                 root.append(owner)
             else:
-                # The collector calls this before any finalizer of the cycle.
-                root[0].finalize(self, _wait_if_garbage, id(self), users)
+                # Callbacks run before any `__del__`, and of those on one object, the newest runs first.
+                wait = partial(_wait_if_garbage, id(self), users)
+                root += [weakref.ref(each, wait) for each in (self, *filter(_has_callbacks, finalized))]
 
     def end_now(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing() and (root := _roots.pop(id(self), None)) is not None and not root[0].forked:
@@ -71,24 +73,30 @@ class Keeper:
     __del__ = end_now
 
 
-def _wait_if_garbage(key: int, users: Callable[[], Iterable[_Waitable]]) -> None:
-    if key in _roots:
+def _wait_if_garbage(key: int, users: Callable[[], Iterable[_Waitable]], _: object) -> None:
+    if (root := _roots.get(key)) is not None and not root[0].forked:
         for queue in users():
             release(queue.try_wait)
 
 
-def _has_finalizer(owner: object) -> bool:
-    """Whether Python code runs when the owner, or an object that it holds, becomes garbage."""
+def _with_finalizers(owner: object) -> list[object]:
+    """Of the owner and the objects that it holds, those for which Python code runs when they are garbage."""
     found, seen = [owner], {id(owner)}
     for each in found:
-        if isinstance(each, _PERMANENT) or type(each).__module__.startswith("dnnl_mem."):
-            continue
-        if len(found) > _OBJECTS_SEARCHED or hasattr(type(each), "__del__"):
-            return True
-        if any(getattr(reference, "__callback__", None) for reference in weakref.getweakrefs(each)):
-            return True
-        for held in filter(gc.is_tracked, gc.get_referents(each)):
-            if id(held) not in seen:
+        for held in filter(_may_be_garbage, gc.get_referents(each)):
+            if id(held) not in seen and len(found) < _OBJECTS_SEARCHED:
                 seen.add(id(held))
                 found.append(held)
-    return False
+    finalized = [each for each in found if hasattr(type(each), "__del__") or _has_callbacks(each)]
+    return finalized if len(found) < _OBJECTS_SEARCHED else [owner, *finalized]
+
+
+def _may_be_garbage(held: object) -> bool:
+    """Our own objects do not count, since they look after themselves."""
+    is_ours = str(type(held).__module__).startswith("dnnl_mem.")
+    return gc.is_tracked(held) and not (is_ours or isinstance(held, _PERMANENT))
+
+
+def _has_callbacks(target: object) -> bool:
+    references = weakref.getweakrefs(target)
+    return any(isinstance(each, weakref.ReferenceType) and each.__callback__ for each in references)

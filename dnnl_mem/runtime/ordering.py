@@ -77,18 +77,21 @@ def users(lease: Lease) -> list[Queue]:
     return [queue for queue in dict.fromkeys(found) if queue is not None]
 
 
-def wait_for_others(lease: Lease, queue: Queue | None, writing: bool = False) -> None:
-    """Block until the work on the lease's memory has ended, except for that on `queue`."""
+def wait_for_others(
+    lease: Lease, queue: Queue | None, writing: bool = False, idle: Sequence[Queue] = ()
+) -> None:
+    """Block until the work on the lease's memory has ended, except for that on `queue` and on the `idle`."""
     origin, block = lease.origin, lease.block
     if block.guests is not None or origin.home is not queue or not origin.pooled:
-        declared = users(lease)
-        for user in declared:
-            if user is not queue:
+        done = [queue, *idle]
+        for user in users(lease):
+            if user not in done:
                 user.wait()
-        reach.wait(lease, writing, (queue, *declared))
+                done.append(user)
+        reach.wait(lease, writing, done)
         _rely(lease, None)
     elif (reached := block.reach) is not None and (reached.shared or reached.unmapped or reached.exports):
-        reach.wait(lease, writing, (queue,))
+        reach.wait(lease, writing, (queue, *idle))
 
 
 def wait_for_users(lease: Lease, queue: Queue | None = None, writing: bool = True) -> None:
@@ -244,6 +247,22 @@ def hand_out(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], ho
     """`reach.lend`. The owner of a loan cannot know of that work, so it is kept until the work has ended."""
     if reach.lend(frameworks, lease, queues, holder) and not lease.origin.pooled:
         guard(lease)
+
+
+def end_direct_map(
+    frameworks: Frameworks, lease: Lease, queue: Queue, readers: tuple[Queue, ...], holder: object
+) -> None:
+    """A framework may still read the array on `readers`. On a user's stream, that only delays reuse."""
+    hand_out(frameworks, lease, readers, holder if queue.is_service else None)
+    if (
+        queue.is_service
+        and (reached := lease.block.reach) is not None
+        and reached.lent
+        and not reached.shared
+    ):
+        for reader in readers:
+            if reader is not queue and not reader.is_quiet():
+                reach.note_unmap(lease, reader)
 
 
 def end_use(block: Block, home: Queue | None) -> list[Queue]:

@@ -50,8 +50,13 @@ class Staging:
     def reserved(self) -> int:
         return self.ledger.reserved[Kind.HOST]
 
-    def take(self, nbytes: int, copied_on: Queue | None = None) -> Lease | None:
-        """A block for the host to write; or, which is quicker, for a copy on the given queue."""
+    def take(
+        self, nbytes: int, copied_on: Queue | None = None, idle: list[Queue] | None = None
+    ) -> Lease | None:
+        """A block for the host to write; or, which is quicker, for a copy on the given queue.
+
+        The queues that turn out to be idle are added to `idle`, so that the caller need not ask again.
+        """
         while True:
             try:
                 lease = self._general.take(nbytes) or self._take_uncached(self._general, nbytes)
@@ -60,7 +65,12 @@ class Staging:
             if lease is None or (readers := lease.block.guests) is None:
                 return lease
             for reader in readers:
-                if reader.exposed and reader is not copied_on and not (reader.is_quiet() or reader.probe()):
+                if not reader.exposed or reader is copied_on:
+                    pass
+                elif reader.is_quiet():
+                    if idle is not None:
+                        idle.append(reader)
+                elif not reader.probe():
                     lease.block.mark_noted()
                     break
             else:

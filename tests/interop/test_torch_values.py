@@ -210,7 +210,8 @@ def test_a_dtensor_is_refused_and_its_local_part_taken():
     result = run_python("""
         import pytest, torch, dnnl_mem as dm
         from torch.distributed.tensor import distribute_tensor, init_device_mesh
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         tensor, engine = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (1,))), dm.Engine("cpu")
         with pytest.raises(BufferError, match="to_local"):
             engine.from_dlpack(tensor)

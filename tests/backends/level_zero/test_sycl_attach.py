@@ -123,25 +123,34 @@ def test_work_goes_on_torchs_list_with_no_wait(current):
 
 
 @on_first_adapter
-def test_work_goes_on_our_own_list_between_two_host_waits(current):
+def test_the_service_streams_work_goes_on_our_own_list_between_two_host_waits(current):
     engine, service = attach(current)
-    with engine, dm.Stream(engine) as other:
+    with engine:
         assert service.native != list_of(current.sycl_queue)
-        for stream in (service, other):
-            storage = engine.allocate(256, stream=stream)
-            current.calls.clear()
-            stream.fill(storage, 7)
-            first, *_, last = current.calls
-            assert (first, last) == ("torch waited", "we waited")
-            assert ("queued on", stream.native) in current.calls
+        storage = engine.allocate(256)
+        current.calls.clear()
+        service.fill(storage, 7)
+        first, *_, last = current.calls
+        assert (first, last) == ("torch waited", "we waited")
+        assert ("queued on", service.native) in current.calls
+
+
+@on_first_adapter
+def test_a_stream_of_the_users_does_not_take_turns_with_torch(current):
+    with attach(current)[0] as engine, dm.Stream(engine) as other:
+        storage = engine.allocate(256, stream=other)
+        current.calls.clear()
+        other.fill(storage, 7)
+        assert current.calls == [("queued on", other.native)]
 
 
 @on_first_adapter
 def test_a_using_block_lies_between_two_host_waits_too(current):
     engine, stream = attach(current)
     with engine:
+        storage = engine.allocate(256)
         current.calls.clear()
-        with stream.using():
+        with stream.using(storage):
             assert current.calls == ["torch waited"]
         assert current.calls[-1] == "we waited"
 
