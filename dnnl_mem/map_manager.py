@@ -111,17 +111,12 @@ class _Map(Claim):
             if self.watch is None or lease is None or queue is None:
                 return True
             origin, core = lease.origin, core_of(lease)
-            if (readers := core.frameworks.current()) is not self.readers:
-                readers += self.readers
-            if type(image) is Lease:
-                note_readers(image, lease, queue, readers)
-            elif image is None and self.start != self.end:
-                ordering.end_direct_map(core.frameworks, lease, queue, readers, self)
-            arrived = True
-            if write_back and self.writing:
-                arrived = origin.movable is None or origin.movable.in_place()
-                if arrived and image is not None:
-                    self._write_back(core, queue, image)
+            wanted = write_back and self.writing
+            arrived = not wanted or origin.movable is None or origin.movable.in_place()
+            if wanted and arrived and image is not None:
+                self._write_back(core, lease, queue, image)
+            else:
+                self._note_readers(core, lease, queue)
             core.claims.remove(self)
             self.watch = self.span = self.region = self.queue = self.detail = None
             self.readers = ()
@@ -135,7 +130,16 @@ class _Map(Claim):
             self.close(False)
         self.lease = self.image = None
 
-    def _write_back(self, core: Core, queue: Queue, image: Lease | Array) -> None:
+    def _note_readers(self, core: Core, lease: Lease, queue: Queue) -> None:
+        """A framework may have begun to read the array on a queue that was current at either end."""
+        if (readers := core.frameworks.current()) is not self.readers:
+            readers += self.readers
+        if type(image := self.image) is Lease:
+            note_readers(image, lease, queue, readers)
+        elif image is None and self.start != self.end:
+            ordering.end_direct_map(core.frameworks, lease, queue, readers, self)
+
+    def _write_back(self, core: Core, lease: Lease, queue: Queue, image: Lease | Array) -> None:
         region = self.region
         if queue.backlog.handed_back:
             queue = core.service
@@ -149,9 +153,13 @@ class _Map(Claim):
                 core.driver.copy(queue.handle, self.start, image.block.address, self.end - self.start, _UP)
             else:
                 core.mover.queue_staged(queue, region, image.block.address, _UP)
+            # The copy takes microseconds even when tiny, so this costs nothing here.
+            self._note_readers(core, lease, queue)
             queue.wait()
+        except DeviceLostError:
+            raise
         except BaseException:
-            queue.keep((image, self.lease))
+            queue.keep((image, lease))
             raise
 
 

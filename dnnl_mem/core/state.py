@@ -34,8 +34,8 @@ class Core:
         self.pools = Pools(self.queues, self)
         self.service = self.queues.create()
         self.service.is_service = True
-        self.unknown_queues = UnknownQueues(self.queues)
         self.frameworks = Frameworks(self.queues, known)
+        self.unknown_queues = UnknownQueues(self.queues, self.frameworks.any_captured)
         self.default_pool = self.pools.create(Settings(), "default pool")
         self.read_only_pool = self.pools.create(Settings(device_read_only=True), "device-read-only pool")
         self.mover = Mover(self.queues, Staging(self.context, staging_limit, self.pools.staging_heaps))

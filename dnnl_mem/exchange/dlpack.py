@@ -99,6 +99,8 @@ def export(
         elif nbytes and number != UNORDERED:
             ordering.wait_for_users(lease)
         holder = handover.share(core, lease, stream, on_device) if nbytes else Export(core, lease)
+        if nbytes and not on_device and number != UNORDERED:
+            reach.share_on_host(core.frameworks, lease, holder)
     if not nbytes:
         address = 0
         if on_device and not core.driver.dialect.empty_is_null:
@@ -129,9 +131,12 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
         return Region(lease, address, read_only, dtype, shape, strides)
     start = address + low
     if start <= 0:
+        if table is not None:
+            _require_own_bytes(x)
         raise ExchangeError(f"a tensor of shape {shape} cannot lie at address {address:#x}")
     kind = _DEVICE if labelled else None
-    lease = core.addresses.wrap(start, nbytes, None, on_host, False, kind, x, tensor)[0]
+    owner = x if hasattr(x, "is_neg") else None
+    lease = core.addresses.wrap(start, nbytes, owner, on_host, False, kind, x, tensor)[0]
     origin = lease.origin
     is_new = not origin.pooled and origin.keeper is None
     if is_new and table is not None and origin.movable is None and address == x.data_ptr():
@@ -143,7 +148,9 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     queues = () if ordered or on_host else frameworks.queues_of_producer(core.frameworks, x)
     if queues or lease.block.reach is None or not is_new:
         reach.share(core.frameworks, lease, queues)
-    if not (on_host or ordered):
+    if on_host and is_new:
+        reach.share_on_host(core.frameworks, lease, lease)
+    elif not (on_host or ordered):
         for each in (*core.frameworks.current(), *queues):
             each.try_wait()
         core.unknown_queues.wait()
@@ -175,6 +182,11 @@ def _receive(core: Core, x: Any, queue: Queue) -> tuple[Received, bool, bool]:
     # Where DLPack gives stream numbers no meaning, only our own exports understand them.
     ordered = not on_host and (dialect.default_stream is not None or isinstance(x, Operand))
     stream = dialect.stream_number(queue.expose()) if ordered else None
+    if ordered and core.frameworks.any_captured() and not (queue.is_captured() or frameworks.is_immutable(x)):
+        # The producer would draw our queue into its capture, or break that.
+        stream = UNORDERED
+        for each in core.frameworks.current():
+            each.lead(queue.handle, core.driver)
     try:
         packed = hand_over(stream=stream, max_version=capsule.VERSION)
     except TypeError:

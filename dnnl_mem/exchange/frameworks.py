@@ -10,11 +10,12 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 from dnnl_mem.drivers import importing, registry
-from dnnl_mem.drivers.base import Driver
+from dnnl_mem.drivers.base import CapturedError, Driver
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.runtime import reach
 from dnnl_mem.runtime.caller import is_within
@@ -74,6 +75,10 @@ def _connect_torch_xpu(torch: Any, driver: Driver) -> Ask | None:
     return asks[0] if asks else bool
 
 
+def _find_torch_xpu(frameworks: Frameworks, torch: Any, stream: Any) -> Queue | None:
+    return _queue_of(frameworks, stream, torch.xpu)
+
+
 def _connect_torch_npu(torch: Any, driver: Driver) -> Ask | None:
     return partial(int, driver.dialect.device[1]) if torch.npu.is_initialized() else None
 
@@ -85,7 +90,7 @@ def _find_torch_npu(frameworks: Frameworks, torch: Any, index: int) -> Queue:
     def is_idle() -> bool:
         return bool(npu.current_stream(index).query() and npu.default_stream(index).query())
 
-    return frameworks.on_host("npu", partial(npu.synchronize, index), is_idle)
+    return _on_host(frameworks, "npu", partial(npu.synchronize, index), is_idle, npu)
 
 
 def _connect_jax(bridge: Any, driver: Driver) -> Ask | None:
@@ -125,19 +130,32 @@ def known_on(driver: Driver) -> list[Framework]:
             Framework("torch", _connect_torch_cuda, _find_torch_cuda),
             Framework("cupy", _connect_cupy, _find_cupy),
         ],
-        "level_zero": [
-            Framework("torch", _connect_torch_xpu, lambda ours, _, stream: _queue_of(ours, stream))
-        ],
+        "level_zero": [Framework("torch", _connect_torch_xpu, _find_torch_xpu)],
         "ascend": [Framework("torch", _connect_torch_npu, _find_torch_npu)],
     }
     jax = Framework(_JAX_BACKENDS, _connect_jax, _find_jax, only_reads=True)
     return [*by_backend.get(driver.info.backend, []), jax]
 
 
-def _queue_of(frameworks: Frameworks, queue: Any) -> Queue | None:
+def _queue_of(frameworks: Frameworks, queue: Any, device_module: Any = None) -> Queue | None:
     """Ours for a framework's queue object, such as `dpctl.SyclQueue` or `torch.xpu.Stream`, if it is one."""
-    wait = getattr(queue, "synchronize", None) or getattr(queue, "wait", None)
-    return None if wait is None else frameworks.on_host(queue, wait, getattr(queue, "query", bool))
+    if (wait := getattr(queue, "synchronize", None) or getattr(queue, "wait", None)) is None:
+        return None
+    return _on_host(frameworks, queue, wait, getattr(queue, "query", bool), device_module)
+
+
+def _on_host(frameworks: Frameworks, name: Hashable, wait: Ask, is_idle: Ask, device_module: Any) -> Queue:
+    """Those of torch's device modules that have graphs can say when a wait or a query would break one."""
+    is_capturing = getattr(device_module, "is_current_stream_capturing", bool)
+
+    def wait_unless_capturing() -> None:
+        if is_capturing():
+            raise CapturedError(
+                "torch is capturing a graph, so we cannot wait for it; do that before or after"
+            )
+        wait()
+
+    return frameworks.on_host(name, wait_unless_capturing, lambda: not is_capturing() and is_idle())
 
 
 def queues_of_producer(frameworks: Frameworks, tensor: object) -> tuple[Queue, ...]:

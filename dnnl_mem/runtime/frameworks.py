@@ -68,6 +68,12 @@ class Frameworks:
                 return True
         return bool(self._asks)
 
+    def any_captured(self) -> bool:
+        return any(
+            queue.is_followed_captured() if isinstance(queue, Relay) else queue.is_captured()
+            for queue in self.current()
+        )
+
     def attach(self, queue: Queue | None) -> None:
         """Count a framework's queue as current from now on, on every thread."""
         self._attached, self._last, self.possible = queue, (None, ()), True

@@ -20,6 +20,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TypeVarTuple
 
 from dnnl_mem.runtime import graphs, reach, visits
@@ -38,6 +39,8 @@ GiveBack = Callable[[object], object]
 
 # What an owner is taken to hold at least, since a small loan may be a slice of a large tensor.
 _OWNER_BYTES = 4 << 20
+
+_frameworks_of: Callable[[Lease], Frameworks] = attrgetter("origin.core.frameworks")
 
 _borrowed = BlockIndex()
 _opening_guest_list = threading.RLock()
@@ -240,6 +243,8 @@ def declare(queue: Queue, lease: Lease, ordered: bool = False) -> None:
             _admit(queue, each, ordered)
     if queue.is_captured():
         queue.keep_in_graph(lease)
+        # The graph is replayed on the framework's current queue.
+        reach.share(_frameworks_of(lease), lease)
     guard(lease)
 
 

@@ -212,10 +212,11 @@ class UnknownQueues(Queue):
 
     __slots__ = ()
 
-    def __init__(self, peers: Queues) -> None:
+    def __init__(self, peers: Queues, any_captured: Callable[[], bool]) -> None:
+        """`any_captured` tells whether a framework is capturing on this thread."""
         super().__init__(peers, 0, borrowed=True)
         self.exposed = True
-        self.backlog = DeviceBacklog(self.context, partial(_wait_for_device, self.context))
+        self.backlog = DeviceBacklog(self.context, partial(_wait_for_device, self.context, any_captured))
 
     def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
         """They cannot be ordered. Whoever hands memory to them orders or waits for its users."""
@@ -245,7 +246,7 @@ class HostQueue(Queue):
         self.wait()
 
     def lead(self, follower: int, driver: Driver) -> None:
-        self.wait()
+        self.try_wait()
 
     def follow(self, leader: Queue) -> None:
         leader.try_wait()
@@ -263,6 +264,10 @@ class Relay(Queue):
         capture = self.context.driver.capture
         assert capture is not None
         capture.order(self.handle, self.followed)
+
+    def is_followed_captured(self) -> bool:
+        capture = self.context.driver.capture
+        return capture is not None and capture.is_captured(self.followed)
 
     def follow(self, leader: Queue) -> None:
         """Order the framework's own queue. Only for the call that has caught up with it."""
@@ -349,7 +354,12 @@ def capturable(context: Context) -> list[Queue]:
     ]
 
 
-def _wait_for_device(context: Context) -> None:
+def _wait_for_device(context: Context, any_captured: Callable[[], bool]) -> None:
+    action = "wait for the whole device, as memory exported to an unknown stream needs"
     for queue in capturable(context):
-        queue.refuse_capture("wait for the whole device, as memory exported to an unknown stream needs")
+        queue.refuse_capture(action)
+    if any_captured():
+        raise CapturedError(
+            f"a framework is capturing a graph, so we cannot {action}; do that before or after"
+        )
     context.driver.synchronize_device()

@@ -12,7 +12,8 @@ Invariants:
 4. Through a mapped array a framework only reads, and only until the unmap. What it had queued by then holds
    up the next write, and its later work does not.
 5. A framework that never writes holds an export while it reads. It holds up a write while any export lives.
-6. A queue that is being captured is passed over. Its work runs only in replays, which are later work.
+6. A tensor on the host has no queue to follow with. While one lives, the service queue's work on it blocks.
+7. A queue that is being captured is passed over. Its work runs only in replays, which are later work.
 """
 
 from __future__ import annotations
@@ -58,13 +59,21 @@ class _Point:
             driver.wait_event(follower, self._fence.handle)
 
 
+class _Host:
+    """The follower that stands for a framework's work on the host."""
+
+    def follow(self, leader: Queue) -> None:
+        leader.try_wait()
+
+
+_HOST = _Host()
 _Leader = Queue | _Point
 
 
 class Reach:
     """What the frameworks may be doing with one block."""
 
-    __slots__ = ("exports", "frameworks", "lent", "noted", "queues", "shared", "unmapped")
+    __slots__ = ("exports", "frameworks", "lent", "noted", "on_host", "queues", "shared", "unmapped")
 
     def __init__(self, frameworks: Frameworks) -> None:
         self.frameworks = frameworks
@@ -78,6 +87,8 @@ class Reach:
         self.unmapped: dict[Queue, tuple[int, _Leader]] | None = None
         # The consumers' holds and the mapped arrays that a framework which only reads may have.
         self.exports: Roster[object] | None = None
+        # What lives as long as a tensor that a framework has on the host.
+        self.on_host: Roster[object] | None = None
 
     def note(self, queues: tuple[Queue, ...]) -> None:
         for queue in queues:
@@ -134,6 +145,15 @@ def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder
     return on_device
 
 
+def share_on_host(frameworks: Frameworks, lease: Lease, holder: object) -> None:
+    """Note that a framework has the memory as a tensor on the host, for as long as `holder` lives."""
+    for each in () if frameworks.driver.traits.host_only else with_bases(lease):
+        reach = each.block.reach or _open(frameworks, each.block)
+        with _opening:
+            reach.on_host = Roster() if reach.on_host is None else reach.on_host
+        reach.on_host.add(holder)
+
+
 def note_unmap(lease: Lease, queue: Queue) -> None:
     """A mapped array's time has ended, and this framework's queue may be busy with it."""
     with contextlib.suppress(CapturedError, DeviceLostError):
@@ -167,13 +187,13 @@ def order(follower: int, driver: Driver, lease: Lease, done: Container[object]) 
             leader.lead(follower, driver)
 
 
-def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue]:
+def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue | _Host]:
     """Order the service queue after the frameworks' work, and return the queues that must follow it in turn.
 
     Its coming work writes to the first `written` leases.
     """
     done: list[_Leader] = [queue]
-    followers = []
+    followers: list[Queue | _Host] = []
     for lease in leases:
         each: Lease | None = lease
         while each is not None:
@@ -186,6 +206,8 @@ def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue]:
                         # Another thread could begin to capture a native queue that is not ours to use now.
                         if isinstance(leader, Queue) and (leader in current or isinstance(leader, HostQueue)):
                             followers.append(leader)
+                if reach.on_host:
+                    followers.append(_HOST)
             each = each.origin.base
         written -= 1
     return followers

@@ -127,7 +127,11 @@ def test_the_wait_for_a_stopped_save_ends(tmp_path, stuck_save, monkeypatch):
         save(tmp_path, "four", 2)
 
 
-def test_ctrl_c_ends_that_wait(tmp_path, stuck_save, monkeypatch):
+def test_ctrl_c_ends_that_wait(tmp_path, stuck_save, monkeypatch, request):
+    # A shell starts a background job with the signal ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     presses = [signal.SIGINT]
 
     def try_lock(descriptor, real=locking._try_lock_folder):

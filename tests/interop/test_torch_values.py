@@ -218,3 +218,17 @@ def test_a_dtensor_is_refused_and_its_local_part_taken():
         print(engine.from_dlpack(tensor.to_local()).download().tolist())
     """)
     assert result.stdout.splitlines()[-1:] == ["[0, 1, 2, 3]"], result.stderr
+
+
+@pytest.mark.parametrize("way", ["exported", "imported"])
+def test_a_tensor_on_the_host_is_in_order_with_the_service_stream(engine, way):
+    stream, target = engine.service_stream, engine.empty(1 << 20, np.float32)
+    if way == "exported":
+        tensor = torch.from_dlpack(view := engine.empty(1 << 20, np.float32, "host"))
+    else:
+        view = engine.from_dlpack(tensor := torch.empty(1 << 20, pin_memory=torch.cuda.is_available()))
+    stream.fill(view, 7)
+    assert tensor[-1] == 7
+    stream.copy(target, view)
+    tensor.fill_(8)
+    assert (target.download() == 7).all()

@@ -41,7 +41,7 @@ def test_a_sleep_waits_for_a_copy_that_has_begun(call, peer_device):
     with dm.Engine("cpu") as engine, dm.Engine(peer_device) as other, ThreadPoolExecutor() as threads:
         view, stream = engine.upload(DATA), other.service_stream
         array, plain = np.asarray(view), np.zeros_like(DATA)
-        peer, real, sleeping = other.upload(plain), ordering.wait_for_users, []
+        peer, real, sleeping = other.upload(plain), ordering._rely, []
 
         def then_sleep(lease, *queue):
             real(lease, *queue)
@@ -49,10 +49,19 @@ def test_a_sleep_waits_for_a_copy_that_has_begun(call, peer_device):
                 sleeping.append(threads.submit(engine.default_pool.sleep, keep=False))
                 assert still_running(sleeping[0])
 
-        with mock.patch.object(ordering, "wait_for_users", then_sleep):
+        with mock.patch.object(ordering, "_rely", then_sleep):
             eval(call, {"ROWS": ROWS, **locals()})
         sleeping[0].result()
         if call in READS:
             assert_same(plain if "plain" in call else peer.download(), DATA)
         with pytest.raises(dm.InvalidArgumentError, match="asleep"):
             eval(call, {"ROWS": ROWS, **locals()})
+
+
+def test_a_sleep_that_interrupts_a_call_on_its_pool_raises():
+    with dm.Engine("cpu") as engine:
+        view, driver = engine.upload(DATA), engine._open_core().driver
+        with mock.patch.object(driver, "fill", lambda *_: engine.default_pool.sleep()):
+            with pytest.raises(dm.InvalidArgumentError, match="in the middle of a call"):
+                engine.service_stream.fill(view, 0)
+        assert_same(view.download(), DATA)

@@ -41,7 +41,9 @@ class Storage:
 
 
 class Tensor:
-    """`keeps` is what holds its memory. Like torch's, it does not care which stream an importer names."""
+    """`keeps` is what holds its memory, and `order` puts an importer's stream after the current one."""
+
+    order = None
 
     def __init__(self, address, keeps=None):
         self.address, self.keeps, self.storage = address, keeps, Storage(address)
@@ -50,6 +52,8 @@ class Tensor:
         return 2, 0
 
     def __dlpack__(self, stream=None, **arguments):
+        if self.order is not None and stream != -1:
+            self.order(stream)
         return Producer(array_at(self.address), device_type=2).__dlpack__(**arguments)
 
 
@@ -94,11 +98,16 @@ class StandIn(Framework):
 
     def new(self, value):
         tensor = Tensor(self.create("cuMemAlloc_v2", NBYTES))
+        tensor.order = self.order
         self.callback(self.check, "cuMemFree_v2", tensor.address)
         self.callback(self.check, "cuCtxSynchronize")
         self.fill(tensor, value)
         self.check("cuStreamSynchronize", self.current)
         return tensor
+
+    def order(self, follower):
+        self.check("cuEventRecord", event := self.event(), self.current)
+        self.check("cuStreamWaitEvent", follower, event, 0)
 
     def take(self, view):
         on_host = view.__dlpack_device__() == (1, 0)
@@ -190,6 +199,10 @@ class Torch(Framework):
         # The first launch of a kernel loads it, which waits for the device.
         self.torch.cuda._sleep(1)
         self.read(self.new(0))
+
+    @property
+    def current(self):
+        return self.torch.cuda.current_stream().cuda_stream
 
     def on(self, handle):
         return self.torch.cuda.stream(self.torch.cuda.ExternalStream(handle))

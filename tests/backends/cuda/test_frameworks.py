@@ -312,6 +312,35 @@ def test_calls_on_a_frameworks_memory_leave_its_capture_valid(engine, theirs):
         pool.submit(calls).result()
 
 
+def test_a_capture_that_we_were_not_told_of_is_spared_a_wait_for_the_device(engine, theirs):
+    view, dropped = full(engine, 1), full(engine, 1)
+    for each in (view, dropped):
+        each.__dlpack__(stream=-1)
+    del each, dropped
+    with theirs.capturing():
+        engine.trim()
+        with pytest.raises(dm.UnsupportedError, match="whole device"):
+            view.download()
+
+
+def test_an_import_within_a_capture_does_not_join_it(engine, theirs):
+    tensor = theirs.new(1)
+    with theirs.capturing():
+        assert values(engine.from_dlpack(tensor)) == {1}
+
+
+@only_torch
+def test_a_replay_on_the_current_stream_is_waited_for(engine, theirs, current):
+    view, handle = full(engine, 1), theirs.stream()
+    with dm.Stream.from_native(engine, handle) as stream:
+        with theirs.capture(handle) as graph:
+            stream.fill(view, 7)
+        with current():
+            theirs.busy()
+            graph.replay(theirs.current)
+            assert values(view) == {7}
+
+
 def test_an_external_stream_may_be_destroyed_after_use(engine, theirs):
     tensor = theirs.new(1)
     view, handle = engine.from_dlpack(tensor), theirs.create("cuStreamCreate", 1)
