@@ -10,7 +10,7 @@ import pytest
 from tests.api_page import faults
 from tests.support import ROOT, require
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks():

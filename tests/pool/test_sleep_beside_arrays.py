@@ -1,6 +1,7 @@
 """A copy that the host makes in a CPU pool's memory ends before another thread's sleep discards it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -41,15 +42,19 @@ def test_a_sleep_waits_for_a_copy_that_has_begun(call, peer_device):
     with dm.Engine("cpu") as engine, dm.Engine(peer_device) as other, ThreadPoolExecutor() as threads:
         view, stream = engine.upload(DATA), other.service_stream
         array, plain = np.asarray(view), np.zeros_like(DATA)
-        peer, real, sleeping = other.upload(plain), ordering._rely, []
+        peer, sleeping = other.upload(plain), []
 
-        def then_sleep(lease, *queue):
-            real(lease, *queue)
+        def then_sleep(real, lease, *arguments):
+            real(lease, *arguments)
             if lease is view._region.lease and not sleeping:
                 sleeping.append(threads.submit(engine.default_pool.sleep, keep=False))
                 assert still_running(sleeping[0])
 
-        with mock.patch.object(ordering, "_rely", then_sleep):
+        waits = {
+            name: partial(then_sleep, getattr(ordering, name))
+            for name in ("wait_for_users", "wait_for_declared")
+        }
+        with mock.patch.multiple(ordering, **waits):
             eval(call, {"ROWS": ROWS, **locals()})
         sleeping[0].result()
         if call in READS:

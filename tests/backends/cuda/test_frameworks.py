@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -339,6 +340,11 @@ def test_a_replay_on_the_current_stream_is_waited_for(engine, theirs, current):
             theirs.busy()
             graph.replay(theirs.current)
             assert values(view) == {7}
+    # CUDA tells of a graph's end from another thread, and the streams must outlast its memory.
+    graph.close()
+    del view
+    while engine.stats().requested:
+        time.sleep(0.001)
 
 
 def test_an_external_stream_may_be_destroyed_after_use(engine, theirs):
