@@ -8,6 +8,7 @@ from ctypes import byref
 from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Priority, Traits
 from dnnl_mem.drivers.level_zero import api, fills, settings
 from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.copies import Copies
 from dnnl_mem.drivers.level_zero.dialect import SyclDialect
 from dnnl_mem.drivers.level_zero.discovery import BACKEND, Device
 from dnnl_mem.drivers.level_zero.ipc import DmaBufIpc
@@ -32,6 +33,7 @@ class LevelZeroDriver(Driver):
         self._events = self._context.events
         self._borrowed = self._context.borrowed_events
         self._memory = Memory(self._context, device)
+        self._copies = Copies(self._lists, device.platform.host_import, self._memory.allocations.find)
         self.info = device.info
         self.native = NativeHandles(self._context.handle, device.handle, device.platform.handle)
         self.traits = Traits(
@@ -47,7 +49,7 @@ class LevelZeroDriver(Driver):
         module = self._context.module(device)
         self.strided_kernel = SpirvStridedKernel(module.is_ready, self._context.launch)
         self.row_kernel = SpirvRowKernel(module.is_ready, self._context.launch)
-        self.copy_2d = RegionCopy(self._lists, self._memory.offset)
+        self.copy_2d = RegionCopy(self._lists, self._copies, self._memory.offset)
         if device.virtual_page_size is not None:
             self.virtual_memory = LevelZeroVirtualMemory(self._context, device, device.virtual_page_size)
         if "ipc" in self.info.abilities:
@@ -129,13 +131,10 @@ class LevelZeroDriver(Driver):
         return self._context.exclusive(stream)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
-        self._lists[stream].copy(dst, src, nbytes)
+        self._copies.copy(stream, dst, src, nbytes, direction)
 
     def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
-        # Unlike a copy, a fill must lie within memory that the driver knows as one piece.
-        imports = self._device.platform.host_import
-        for start, size in imports.split(address, nbytes) if imports else [(address, nbytes)]:
-            self._lists[stream].fill(start, pattern, size)
+        self._copies.fill(stream, address, pattern, nbytes)
 
     def synchronize(self, stream: int, timeout: float | None) -> bool:
         return self._lists[stream].synchronize(timeout)

@@ -68,6 +68,11 @@ class HostImport(HostRegistration):
         base = c_void_p()
         return None if self._functions[_BASE](self._driver, address, byref(base)) else base.value
 
+    def offset(self, address: int) -> int | None:
+        """How far `address` lies from the first page of its import, since the driver rounds a start down."""
+        base = self.base(address)
+        return None if base is None else address - base + base % mmap.PAGESIZE
+
     def registration(self, address: int) -> tuple[int, int | None] | None:
         """The start of the registration that holds `address`, and its size if it is ours."""
         base = self.base(address)

@@ -20,7 +20,7 @@ from functools import partial
 from operator import call, itemgetter
 
 from dnnl_mem.drivers.base import Priority
-from dnnl_mem.drivers.level_zero import api, fills, zones
+from dnnl_mem.drivers.level_zero import api, fills
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.events import Events, Signaller
@@ -130,11 +130,7 @@ class CommandList:
         return cls(device, context, events, handle, in_order=in_order, owned=False)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
-        if nbytes <= zones.room(dst) and nbytes <= zones.room(src):
-            self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
-        else:
-            for offset, size in zones.pieces(nbytes, dst, src):
-                self.copy(dst + offset, src + offset, size)
+        self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
 
     def copy_region(
         self, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int

@@ -12,7 +12,8 @@ from dnnl_mem.drivers.level_zero.budget import Budget
 from dnnl_mem.drivers.level_zero.context import Context
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.loader import failure, removing
-from dnnl_mem.errors import DriverError, InvalidArgumentError, OutOfMemoryError, UnsupportedError
+from dnnl_mem.drivers.ranges import AddressRange, RangeTable
+from dnnl_mem.errors import DriverError, Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 
 _CALLS = {Kind.HOST: "zeMemAllocHost", Kind.DEVICE: "zeMemAllocDevice", Kind.SHARED: "zeMemAllocShared"}
 _KINDS = {
@@ -30,7 +31,8 @@ class Memory:
         self._ze = context.ze
         self._context = context
         self._device = device
-        self._charges: dict[int, tuple[Budget, int]] = {}
+        self._charges: dict[int, tuple[Budget, int, AddressRange]] = {}
+        self.allocations: RangeTable[AddressRange] = RangeTable()
 
     def allocate(self, kind: Kind, nbytes: int, alignment: int, extension: api.Tagged | None = None) -> int:
         """Allocate, with `extension` chained to the descriptor. An import is not charged to the budget."""
@@ -48,7 +50,9 @@ class Memory:
         except BaseException:
             budget.refund(charge)
             raise
-        self._charges[address] = (budget, charge)
+        allocation = AddressRange(address, nbytes)
+        self.allocations.add(allocation)
+        self._charges[address] = (budget, charge, allocation)
         try:
             if alignment and address % alignment:
                 raise DriverError(
@@ -70,9 +74,14 @@ class Memory:
             # The driver would take an interior pointer, and free the whole allocation.
             if entry is None:
                 raise InvalidArgumentError(f"{address:#x} is not an allocation of {self._device.info.name}")
-            with self._context.removing_memory(address):
-                self._ze.release("zeMemFree", self._context.handle, address)
-        budget, charge = entry
+            budget, charge, allocation = entry
+            self.allocations.remove(allocation)
+            try:
+                with self._context.removing_memory(address):
+                    self._ze.release("zeMemFree", self._context.handle, address)
+            except Error:
+                self.allocations.add(allocation)
+                raise
         budget.refund(charge)
 
     def query(self, address: int) -> Allocation:
@@ -105,7 +114,7 @@ class Memory:
         if (bounds := self._bounds(address)) is not None:
             return address - bounds[0]
         imports = self._device.platform.host_import
-        return address - ((imports and imports.base(address)) or address)
+        return (imports and imports.offset(address)) or 0
 
     def _bounds(self, address: int) -> tuple[int, int] | None:
         base, size = c_void_p(), c_size_t()

@@ -6,20 +6,16 @@ from collections.abc import Callable, Mapping
 
 from dnnl_mem.drivers.base import Direction, Walk
 from dnnl_mem.drivers.groups import Copy2d, Kernel, RowKernel, StridedKernel
-from dnnl_mem.drivers.level_zero import launches
+from dnnl_mem.drivers.level_zero import launches, zones
+from dnnl_mem.drivers.level_zero.copies import FROM_HOST, TO_HOST, Copies
 from dnnl_mem.drivers.level_zero.lists import CommandList
 
 # A copy engine takes no more, and before release 26.18 Intel's driver then aborts the process.
 _LARGEST_PITCH = 256 << 10
 # Intel's driver multiplies pitch by height in 32 bits.
 _LARGEST_AREA = 1 << 30
-# It also cuts a region's offset in its allocation to 32 bits, and then copies other bytes.
-_LARGEST_OFFSET = 1 << 32
 # On a compute engine the group size must divide the height, so a prime height would get groups of one row.
 _HEIGHT_MULTIPLE = 256
-
-_TO_HOST = (Direction.HOST_TO_HOST, Direction.DEVICE_TO_HOST)
-_FROM_HOST = (Direction.HOST_TO_HOST, Direction.HOST_TO_DEVICE)
 
 
 class _SpirvKernel(Kernel):
@@ -59,14 +55,17 @@ class SpirvRowKernel(_SpirvKernel, RowKernel):
 class RegionCopy(Copy2d):
     """`zeCommandListAppendMemoryCopyRegion`, in as many calls as its limits need; beyond them, run by run."""
 
-    def __init__(self, lists: Mapping[int, CommandList], offset: Callable[[int], int]) -> None:
+    def __init__(
+        self, lists: Mapping[int, CommandList], copies: Copies, offset: Callable[[int], int]
+    ) -> None:
         self._lists = lists
+        self._copies = copies
         self._offset = offset
 
     def takes(self, run: int, dst_pitch: int, src_pitch: int, direction: Direction) -> bool:
         # Before release 26.01, Intel's driver pins only width times height bytes of the user's host memory.
-        gaps_on_host = (direction in _TO_HOST and dst_pitch > run) or (
-            direction in _FROM_HOST and src_pitch > run
+        gaps_on_host = (direction in TO_HOST and dst_pitch > run) or (
+            direction in FROM_HOST and src_pitch > run
         )
         return not gaps_on_host and max(dst_pitch, src_pitch) <= _LARGEST_PITCH
 
@@ -88,9 +87,10 @@ class RegionCopy(Copy2d):
             if height > _HEIGHT_MULTIPLE:
                 height -= height % _HEIGHT_MULTIPLE
             end = max(self._offset(dst) + height * dst_pitch, self._offset(src) + height * src_pitch)
-            if height > 1 and end <= _LARGEST_OFFSET:
+            # The driver cuts a region's offset in its allocation to 32 bits, and then copies other bytes.
+            if height > 1 and end <= zones.REACH:
                 commands.copy_region(dst, dst_pitch, src, src_pitch, run, height)
             else:
                 for row in range(height):
-                    commands.copy(dst + row * dst_pitch, src + row * src_pitch, run)
+                    self._copies.copy(stream, dst + row * dst_pitch, src + row * src_pitch, run, direction)
             dst, src, count = dst + height * dst_pitch, src + height * src_pitch, count - height

@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 SIZE = 2 << 30
+REACH = 1 << 32
+"""How far into an import a command may end, and a region copy into any allocation."""
 
 
 def room(address: int) -> int:

@@ -7,13 +7,16 @@ import re
 import numpy as np
 import pytest
 
+import dnnl_mem as dm
 from dnnl_mem.drivers.base import Allocation, Direction, Kind
 from dnnl_mem.drivers.level_zero import zones
+from dnnl_mem.drivers.level_zero.host_import import HostImport
 from dnnl_mem.errors import DriverError
 from tests.backends.level_zero.intel_report import report_of, with_compiler
 from tests.backends.level_zero.support import GIB, MIB, on_fakes
 
 on_the_fake = pytest.mark.rig("fake_level_zero")
+with_imports = pytest.mark.rig("fake_level_zero", "intel_pvc", "intel_dg2")
 UP, DOWN, ACROSS = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST, Direction.DEVICE_TO_DEVICE
 MAP_NORESERVE = 0x4000
 PINNED = 5 * GIB
@@ -124,17 +127,6 @@ def test_a_large_pin_is_made_all_or_none_and_its_release_can_be_repeated(bench, 
     assert "import" not in fake.live()
 
 
-@on_the_fake
-def test_a_region_far_into_the_import_of_another_library_is_not_asked_for(bench, host, monkeypatch):
-    ours, device, sizes = bench.driver.host_registration, bench.allocate(Kind.DEVICE, 16), []
-    theirs = type(ours).find(bench.driver._ze, bench.driver.native.driver)
-    theirs._import(host, PINNED, False)
-    monkeypatch.setattr(bench.driver._lists[bench.stream], "copy", lambda dst, src, size: sizes.append(size))
-    bench.driver.copy_2d.copy(bench.stream, device, 8, host + 4 * GIB, 4, 4, 2, UP)
-    theirs._functions["zexDriverReleaseImportedPointer"](theirs._driver, host)
-    assert sizes == [4, 4]
-
-
 @on_fakes
 def test_an_unaligned_copy_of_nearly_4_gib_keeps_within_the_drivers_limits(bench, fake):
     address, violations = bench.allocate(Kind.DEVICE, 9 * GIB), fake.violations()
@@ -142,3 +134,75 @@ def test_an_unaligned_copy_of_nearly_4_gib_keeps_within_the_drivers_limits(bench
         bench.driver.copy(bench.stream, address + 3, address + 4 * GIB + 3, 4 * GIB - 1, ACROSS)
         bench.wait()
     assert fake.violations() == violations
+
+
+@pytest.fixture
+def imported(host, bench):
+    """`PINNED` bytes that another library has imported whole, from an odd address."""
+    theirs = HostImport.find(bench.driver._ze, bench.driver.native.driver)
+    theirs._import(host + 3, PINNED, False)
+    yield host + 3
+    bench.wait()
+    theirs._functions["zexDriverReleaseImportedPointer"](theirs._driver, host + 3)
+
+
+# The first ends 4 GiB from the import's start, but not from the word that the driver counts from.
+OUT_OF_REACH = [4 * GIB - 64, 4 * GIB - 32, 4 * GIB + 5, PINNED - 64]
+
+
+@with_imports
+@pytest.mark.parametrize("offset", OUT_OF_REACH)
+@pytest.mark.parametrize("kind", ["device", "shared", "host"])
+def test_copies_and_fills_reach_the_end_of_another_librarys_import(imported, kind, offset):
+    data = np.arange(16, dtype=np.int32)
+    with dm.Engine("level_zero:0") as engine:
+        stream, near = engine.service_stream, engine.upload(data, kind)
+        far = engine.wrap(imported, PINNED).sub_storage(offset, 64).view(np.int32)
+        assert far.storage.kind == "host"
+        stream.copy(far, near)
+        assert np.array_equal(far.download(), data)
+        stream.copy(far[:2], far[14:])
+        stream.fill(far[4:12], 7)
+        stream.copy(near[:8], far[::2])
+        stream.copy(far[8:], near[1::2])
+        stream.copy(near[8:], far[8:])
+        assert near.download().tolist() == [14, 2, 7, 7, 7, 7, 12, 14, 2, 7, 7, 14, 9, 11, 13, 15]
+
+
+@on_the_fake
+def test_the_host_moves_bytes_that_are_out_of_reach_in_the_streams_order(bench, imported):
+    driver, stream, nbytes = bench.driver, bench.stream, 17 * MIB
+    device, far = bench.allocate(Kind.DEVICE, nbytes), imported + 4 * GIB - 3 - MIB
+    data = np.random.default_rng(0).bytes(nbytes)
+    ctypes.memmove(far, data, nbytes)
+    driver.fill(stream, device, b"x", nbytes)
+    driver.copy(stream, device, far, nbytes, UP)
+    driver.copy(stream, far, device, 8, DOWN)
+    driver.fill(stream, far, b"ab", nbytes - 2)
+    bench.wait()
+    assert ctypes.string_at(far, nbytes) == b"ab" * (nbytes // 2 - 1) + data[-2:]
+    driver.copy(stream, far, device, nbytes, DOWN)
+    driver.copy_2d.copy(stream, device, 2, far + nbytes - 4, 1, 1, 4, UP)
+    bench.wait()
+    assert ctypes.string_at(far, nbytes) == data
+    assert bench.read(device, 8)[::2] == data[-4:]
+
+
+@on_the_fake
+def test_a_copy_within_reach_of_another_librarys_import_is_only_queued(bench, imported, fake):
+    device, near = bench.allocate(Kind.DEVICE, 8), imported + 4 * GIB - 3 - 8
+    bench.write(device, b"abcdefgh")
+    with fake.hold(bench.stream):
+        bench.driver.copy(bench.stream, near, device, 8, DOWN)
+    assert ctypes.string_at(near, 8) == bytes(8)
+    bench.wait()
+    assert ctypes.string_at(near, 8) == b"abcdefgh"
+
+
+@on_the_fake
+def test_work_on_our_own_memory_asks_about_no_import(bench, fake):
+    host, device = bench.allocate(Kind.HOST, 16), bench.allocate(Kind.DEVICE, 16)
+    before = fake.calls("zexDriverGetHostPointerBaseAddress")
+    bench.driver.fill(bench.stream, device + 8, b"a", 8)
+    bench.driver.copy(bench.stream, host + 8, device + 8, 8, DOWN)
+    assert fake.calls("zexDriverGetHostPointerBaseAddress") == before

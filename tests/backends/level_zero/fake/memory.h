@@ -71,10 +71,11 @@ static bool accessible(List *list, const void *address, size_t size, bool may_be
     return range && end <= range->address + range->size;
 }
 
-/* For a command under 4 GiB, Intel's kernels count in 32 bits from the import, or else from the last whole word. */
+/* For a command under 4 GiB, Intel's kernels count in 32 bits from the word where the import or command starts. */
 static bool kernel_can_address(const void *address, size_t size) {
     Range *import = find(&imports, address, 1);
-    size_t offset = holds(import, address, size) ? (char *)address - import->address : (uintptr_t)address % 4;
+    uintptr_t start = (uintptr_t)(holds(import, address, size) ? import->address : address);
+    size_t offset = (uintptr_t)address - start / 4 * 4;
     return size >= 4 * GIB || offset + size <= 4 * GIB;
 }
 

@@ -1,0 +1,92 @@
+"""Contiguous copies and fills, kept within the reach of Intel's 32-bit offsets.
+
+- The driver is given no command that leaves its zone, or that ends more than 4 GiB into an import.
+- Our own imports are one zone each. Another library's may be larger, and the driver refuses to import a part
+  of it again. So the host moves the bytes that are out of reach, after it has waited for the stream.
+- Whether the driver would use a kernel or the copy engine cannot be asked, so this holds on every GPU.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping
+
+from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers.level_zero import zones
+from dnnl_mem.drivers.level_zero.host_import import HostImport
+from dnnl_mem.drivers.level_zero.lists import CommandList
+
+TO_HOST = (Direction.HOST_TO_HOST, Direction.DEVICE_TO_HOST)
+FROM_HOST = (Direction.HOST_TO_HOST, Direction.HOST_TO_DEVICE)
+
+_BUFFER_BYTES = 16 << 20
+
+
+class Copies:
+    """The copies and fills of one driver. `is_ours` says whether it allocated an address."""
+
+    def __init__(
+        self, lists: Mapping[int, CommandList], imports: HostImport | None, is_ours: Callable[[int], object]
+    ) -> None:
+        self._lists = lists
+        self._imports = imports
+        self._is_ours = is_ours
+        # After an interrupted wait the device may still use a buffer, which then stays here.
+        self._buffers: dict[int, object] = {}
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        if nbytes > zones.room(dst) or nbytes > zones.room(src):
+            for offset, size in zones.pieces(nbytes, dst, src):
+                self.copy(stream, dst + offset, src + offset, size, direction)
+            return
+        far_dst = direction in TO_HOST and self._is_out_of_reach(dst, nbytes)
+        far_src = direction in FROM_HOST and self._is_out_of_reach(src, nbytes)
+        if far_dst or far_src:
+            self._copy_through_buffer(stream, dst, src, nbytes, far_dst, far_src)
+        else:
+            self._lists[stream].copy(dst, src, nbytes)
+
+    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
+        commands = self._lists[stream]
+        if self._imports is None or self._is_ours(address):
+            commands.fill(address, pattern, nbytes)
+            return
+        # Unlike a copy, a fill must lie within memory that the driver knows as one piece.
+        for start, size in self._imports.split(address, nbytes):
+            if self._is_out_of_reach(start, size):
+                commands.synchronize(None)
+                _fill_on_host(start, pattern, size)
+            else:
+                commands.fill(start, pattern, size)
+
+    def _is_out_of_reach(self, address: int, nbytes: int) -> bool:
+        if self._imports is None or self._is_ours(address):
+            return False
+        offset = self._imports.offset(address)
+        return offset is not None and offset + nbytes > zones.REACH
+
+    def _copy_through_buffer(
+        self, stream: int, dst: int, src: int, nbytes: int, far_dst: bool, far_src: bool
+    ) -> None:
+        commands = self._lists[stream]
+        buffer = ctypes.create_string_buffer(min(nbytes, _BUFFER_BYTES))
+        middle = ctypes.addressof(buffer)
+        commands.synchronize(None)
+        self._buffers[middle] = buffer
+        for offset in range(0, nbytes, len(buffer)):
+            size = min(len(buffer), nbytes - offset)
+            # The side that is within reach may be shared memory, which the host must not touch.
+            for to, source, by_host in ((middle, src + offset, far_src), (dst + offset, middle, far_dst)):
+                if by_host:
+                    ctypes.memmove(to, source, size)
+                else:
+                    commands.copy(to, source, size)
+                    commands.synchronize(None)
+        del self._buffers[middle]
+
+
+def _fill_on_host(address: int, pattern: bytes, nbytes: int) -> None:
+    ctypes.memmove(address, pattern, done := len(pattern))
+    while done < nbytes:
+        ctypes.memmove(address + done, address, min(done, nbytes - done))
+        done *= 2
