@@ -35,6 +35,7 @@ _NO_EVENTS = (None, 0, None)
 SIGNAL_SECONDS = 0.001
 _LOCKED_WAIT_SECONDS = 0.001
 _PATTERNS_BEFORE_POLL = 64
+_PATTERNS_BEFORE_WAIT = 16_384
 _PRIORITIES = {
     Priority.HIGH: api.COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH,
     Priority.NORMAL: api.COMMAND_QUEUE_PRIORITY_NORMAL,
@@ -222,9 +223,11 @@ class CommandList:
 
     def _make_room_for_pattern(self) -> None:
         """Intel's driver keeps each pattern until a wait on the list itself, not on an event, succeeds."""
-        due = self._patterns >= _PATTERNS_BEFORE_POLL and self.device.platform.in_order_lists
-        if due and not self._call(_SYNCHRONIZE, 0):
-            self._patterns = 0
+        if self._patterns >= _PATTERNS_BEFORE_POLL and self.device.platform.in_order_lists:
+            if self._patterns >= _PATTERNS_BEFORE_WAIT:
+                self.synchronize(None)
+            if not self._call(_SYNCHRONIZE, 0):
+                self._patterns = 0
         self._patterns += 1
 
     def _synchronize_by_event(self, timeout: float | None) -> bool:

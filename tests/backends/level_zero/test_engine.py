@@ -1,15 +1,19 @@
 """What only Level Zero has, through the public API."""
 
 import gc
+from ctypes import byref
 
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
+from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.lists import CommandList
 from dnnl_mem.drivers.level_zero.settings import RELAXED_LIMITS
 from tests.backends.level_zero.support import (
+    FAKES,
     MIB,
+    Bench,
     everywhere,
     foreign_context,
     foreign_list,
@@ -17,6 +21,7 @@ from tests.backends.level_zero.support import (
     on_fakes,
     on_intel,
 )
+from tests.conftest import RIG
 
 
 @on_fakes
@@ -127,6 +132,30 @@ def test_memory_of_another_context_is_unknown_until_the_context_is_shared(stack,
             wrapped = partner.wrap(view.storage.data_handle, 64)
             assert wrapped.kind == kind
             assert wrapped.view(int).download().tolist() == list(range(8))
+
+
+@everywhere
+@pytest.mark.parametrize("kind", ["host", "device", "shared"])
+def test_another_librarys_memory_of_another_context_works_on_intels_driver_and_else_is_refused(stack, kind):
+    theirs = Bench.apart(stack).driver
+    ze, context, device = theirs._ze, theirs.native.context, theirs.native.device
+    on_host, on_device = byref(api.HostAllocDesc()), byref(api.DeviceAllocDesc())
+    arguments = {
+        "host": (on_host, 64, 0),
+        "device": (on_device, 64, 0, device),
+        "shared": (on_device, on_host, 64, 0, device),
+    }
+    address = ze.create(f"zeMemAlloc{kind.title()}", context, *arguments[kind])
+    stack.callback(ze.call, "zeMemFree", context, address)
+    with dm.Engine("level_zero:0") as engine:
+        view = engine.wrap(address, 64).view(int)
+        if RIG in FAKES:
+            assert_is_refused(engine, view)
+        else:
+            assert view.storage.kind == kind
+            engine.service_stream.copy(view, engine.upload(np.arange(8)))
+            engine.service_stream.fill(view[:2], 9)
+            assert view.copy().download().tolist() == [9, 9, 2, 3, 4, 5, 6, 7]
 
 
 @on_fakes

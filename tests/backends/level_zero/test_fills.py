@@ -4,6 +4,7 @@ import pytest
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.level_zero import fills
+from dnnl_mem.drivers.level_zero.api import Result
 from tests.backends.level_zero.intel_report import launches_of, with_compiler
 from tests.backends.level_zero.support import GIB, MIB, everywhere, on_fakes
 
@@ -93,3 +94,17 @@ def test_patterns_do_not_pile_up_when_only_events_are_waited_for(bench, fake):
         assert driver.synchronize_event(event, None)
         driver.release_event(event)
     assert fake.patterns(bench.stream) < 100
+
+
+@pytest.mark.rig("fake_level_zero")
+def test_patterns_do_not_pile_up_on_a_stream_that_is_never_found_idle(bench, fake, monkeypatch):
+    driver, address = bench.driver, bench.allocate(Kind.DEVICE, 8)
+    synchronize = driver._ze.zeCommandListHostSynchronize
+
+    def never_idle(handle, timeout):
+        return synchronize(handle, timeout) if timeout else Result.NOT_READY
+
+    monkeypatch.setattr(driver._ze, "zeCommandListHostSynchronize", never_idle)
+    for _ in range(17_000):
+        driver.fill(bench.stream, address, b"abcdefgh", 8)
+    assert fake.patterns(bench.stream) < 1000
