@@ -20,7 +20,7 @@ from functools import partial
 from operator import call, itemgetter
 
 from dnnl_mem.drivers.base import Priority
-from dnnl_mem.drivers.level_zero import api, fills, zones
+from dnnl_mem.drivers.level_zero import api, fills
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.events import Events, Signaller
@@ -35,6 +35,7 @@ _NO_EVENTS = (None, 0, None)
 SIGNAL_SECONDS = 0.001
 _LOCKED_WAIT_SECONDS = 0.001
 _PATTERNS_BEFORE_POLL = 64
+_PATTERNS_BEFORE_WAIT = 16_384
 _PRIORITIES = {
     Priority.HIGH: api.COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH,
     Priority.NORMAL: api.COMMAND_QUEUE_PRIORITY_NORMAL,
@@ -130,11 +131,7 @@ class CommandList:
         return cls(device, context, events, handle, in_order=in_order, owned=False)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
-        if nbytes <= zones.room(dst) and nbytes <= zones.room(src):
-            self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
-        else:
-            for offset, size in zones.pieces(nbytes, dst, src):
-                self.copy(dst + offset, src + offset, size)
+        self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
 
     def copy_region(
         self, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int
@@ -226,9 +223,11 @@ class CommandList:
 
     def _make_room_for_pattern(self) -> None:
         """Intel's driver keeps each pattern until a wait on the list itself, not on an event, succeeds."""
-        due = self._patterns >= _PATTERNS_BEFORE_POLL and self.device.platform.in_order_lists
-        if due and not self._call(_SYNCHRONIZE, 0):
-            self._patterns = 0
+        if self._patterns >= _PATTERNS_BEFORE_POLL and self.device.platform.in_order_lists:
+            if self._patterns >= _PATTERNS_BEFORE_WAIT:
+                self.synchronize(None)
+            if not self._call(_SYNCHRONIZE, 0):
+                self._patterns = 0
         self._patterns += 1
 
     def _synchronize_by_event(self, timeout: float | None) -> bool:
