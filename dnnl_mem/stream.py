@@ -235,7 +235,7 @@ class Stream(StreamHandle, Unique):
             handle = queue.expose()
             for lease in leases:
                 ordering.declare(queue, lease)
-            followers = reach.follow(queue, leases, len(leases)) if queue.is_service else ()
+            followers = reach.follow(queue, leases, len(leases))
             try:
                 if (turn := queue.context.driver.exclusive(handle)) is None:
                     yield handle

@@ -10,7 +10,7 @@ from dnnl_mem.drivers.dialect import Elements
 from dnnl_mem.exchange import capsule, handover
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.region import Region
-from dnnl_mem.runtime import ordering
+from dnnl_mem.runtime import ordering, reach
 
 
 def host_array(core: Core, region: Region) -> host.Array:
@@ -23,6 +23,8 @@ def host_array(core: Core, region: Region) -> host.Array:
     core.check_usable(lease, region.nbytes, "export")
     ordering.wait_for_users(lease)
     export = handover.share(core, lease)
+    if not lease.origin.maps_directly:
+        reach.share_on_host(core.frameworks, lease, export)
     export.__array_interface__ = host.interface(
         region.address, region.dtype, region.shape, region.strides, region.read_only
     )

@@ -188,7 +188,7 @@ def submit(
                 at_home, reached = False, True
             elif lease.block.reach is not None:
                 reached = True
-        followers = reach.follow(queue, leases, 1) if reached and queue.is_service and not awaited else ()
+        followers = reach.follow(queue, leases, 1) if reached and not awaited else ()
         try:
             if at_home:
                 work(queue.handle, *args)

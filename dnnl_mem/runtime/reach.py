@@ -13,6 +13,7 @@ Invariants:
    up the next write, and its later work does not.
 5. A framework that never writes holds an export while it reads. It holds up a write while any export lives.
 6. A tensor on the host has no queue to follow with. While one lives, the service queue's work on it blocks.
+   So does any queue's, and for a NumPy array too, where a touch of one byte would take all from the device.
 7. A queue that is being captured is passed over. Its work runs only in replays, which are later work.
 """
 
@@ -190,8 +191,10 @@ def order(follower: int, driver: Driver, lease: Lease, done: Container[object]) 
 def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue | _Host]:
     """Order the service queue after the frameworks' work, and return the queues that must follow it in turn.
 
-    Its coming work writes to the first `written` leases.
+    Its coming work writes to the first `written` leases. Another queue follows none, and few follow it.
     """
+    if not queue.is_service:
+        return [_HOST] if any(map(_may_migrate, leases)) else []
     done: list[_Leader] = [queue]
     followers: list[Queue | _Host] = []
     for lease in leases:
@@ -211,6 +214,14 @@ def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue | 
             each = each.origin.base
         written -= 1
     return followers
+
+
+def _may_migrate(lease: Lease) -> bool:
+    """Whether the host has an array of memory that it must not touch while the device works."""
+    origin, reach = lease.origin, lease.block.reach
+    if origin.maps_directly:
+        return False
+    return bool(reach and reach.on_host) or (origin.base is not None and _may_migrate(origin.base))
 
 
 def last_users(block: Block) -> tuple[Queue, ...]:

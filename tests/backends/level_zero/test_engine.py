@@ -1,7 +1,7 @@
 """What only Level Zero has, through the public API."""
 
 import gc
-from ctypes import byref
+from ctypes import byref, c_uint8
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from tests.backends.level_zero.support import (
     Bench,
     everywhere,
     foreign_context,
+    foreign_fill,
     foreign_list,
     in_child,
     on_fakes,
@@ -264,3 +265,25 @@ def test_a_wrap_may_cross_the_pages_of_a_reservation():
     with dm.Engine("level_zero:0") as owner, dm.Engine("level_zero:0") as engine:
         with dm.Pool(owner, virtual_memory=True) as pool, owner.allocate(40 * MIB, pool=pool) as storage:
             assert engine.wrap(storage.data_handle, storage.nbytes).kind == "device"
+
+
+@on_fakes
+@pytest.mark.parametrize("take", [np.asarray, np.from_dlpack])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_work_on_shared_memory_that_migrates_blocks_while_the_host_has_an_array_of_it(fake, take, own_stream):
+    with dm.Engine("level_zero:0") as engine, dm.Stream(engine) as own:
+        stream, view = (
+            own if own_stream else engine.service_stream,
+            engine.upload(np.zeros(8, "u1"), "shared"),
+        )
+        array = take(view[:4])
+        written = (c_uint8 * 4).from_address(view.storage.data_handle + 4)
+        stream.fill(view[4:], 1)
+        assert list(written) == [1, 1, 1, 1]
+        with stream.using(view) as handle:
+            foreign_fill(handle, view.storage.data_handle + 4, b"\2")
+        assert list(written) == [2, 1, 1, 1]
+        del array
+        stream.fill(view[4:], 3)
+        assert list(written) == [2, 1, 1, 1]
+        assert view[4:].download(stream=stream).tolist() == [3, 3, 3, 3]
