@@ -37,7 +37,7 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
-from dnnl_mem.runtime import claims, cleanup, ordering
+from dnnl_mem.runtime import claims, cleanup, ordering, reach
 from dnnl_mem.runtime.caller import is_within
 from dnnl_mem.runtime.claims import Claim, Footprint
 from dnnl_mem.runtime.context import Context, release
@@ -81,6 +81,7 @@ class _Map(Claim):
         "region",
         "role",
         "span",
+        "vouched",
         "watch",
     )
 
@@ -97,6 +98,8 @@ class _Map(Claim):
     queue: Queue | None
     readers: tuple[Queue, ...]
     """The frameworks' queues that were current when it opened."""
+    vouched: bool
+    """It was opened with `after`, so the caller has vouched for all other work."""
     lock: threading.RLock
     handle: ref[Mapping]
     watch: ref[Array] | None
@@ -104,8 +107,11 @@ class _Map(Claim):
     # Maps are built field by field, while their copy is in flight.
     __init__ = object.__init__
 
-    def close(self, write_back: bool) -> bool:
-        """End the map if it is open. Return `False` if it had edits for bytes that have been moved."""
+    def close(self, write_back: bool, is_passed_on: bool = False) -> bool:
+        """End the map if it is open. Return `False` if it had edits for bytes that have been moved.
+
+        `is_passed_on` says that someone besides the caller may have the array.
+        """
         with self.lock:
             lease, image, queue = self.lease, self.image, self.queue
             if self.watch is None or lease is None or queue is None:
@@ -116,7 +122,7 @@ class _Map(Claim):
             if wanted and arrived and image is not None:
                 self._write_back(core, lease, queue, image)
             else:
-                self._note_readers(core, lease, queue)
+                self._note_readers(core, lease, queue, is_passed_on)
             core.claims.remove(self)
             self.watch = self.span = self.region = self.queue = self.detail = None
             self.readers = ()
@@ -130,14 +136,14 @@ class _Map(Claim):
             self.close(False)
         self.lease = self.image = None
 
-    def _note_readers(self, core: Core, lease: Lease, queue: Queue) -> None:
+    def _note_readers(self, core: Core, lease: Lease, queue: Queue, is_passed_on: bool = False) -> None:
         """A framework may have begun to read the array on a queue that was current at either end."""
         if (readers := core.frameworks.current()) is not self.readers:
             readers += self.readers
         if type(image := self.image) is Lease:
             note_readers(image, lease, queue, readers)
         elif image is None and self.start != self.end:
-            ordering.end_direct_map(core.frameworks, lease, queue, readers, self)
+            ordering.end_direct_map(core.frameworks, lease, queue, readers, self if is_passed_on else None)
 
     def _write_back(self, core: Core, lease: Lease, queue: Queue, image: Lease | Array) -> None:
         region = self.region
@@ -145,6 +151,9 @@ class _Map(Claim):
             queue = core.service
         if queue.is_captured():
             queue.refuse_capture("copy a map's edits back on it")
+        if not self.vouched:
+            # A framework may have queued more while the map was open.
+            reach.wait(lease, True, (queue,))
         try:
             if not isinstance(image, Lease):
                 assert region is not None
@@ -193,7 +202,7 @@ class Mapping(Unique):
         edits, for another try; our errors carry it as `.mapping`. If the memory is a torch tensor's, which
         has moved its bytes meanwhile, a writing map ends and raises `InvalidArgumentError`.
         """
-        self._manager._close(self, True)
+        self._manager._close(self, True, 0)
 
     def __enter__(self) -> Array:
         return self.array if self._array is None else self._array
@@ -201,7 +210,9 @@ class Mapping(Unique):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._manager._close(self, kind is None or (self._map is not None and self._map.access != "discard"))
+        self._manager._close(
+            self, kind is None or (self._map is not None and self._map.access != "discard"), 1
+        )
 
     def __repr__(self) -> str:
         state, array = self._map, self._array
@@ -335,7 +346,7 @@ class MapManager(Unique):
             state.__array_interface__ = host.interface(address, dtype, shape, strides, not writing)
             array = np.asarray(state)
             mapping = self._new_handle(state, array)
-            state.readers = core.frameworks.current()
+            state.readers, state.vouched = core.frameworks.current(), after is not None
             state.watch = ref(array, partial(_dropped, state))
             if downloading:
                 queue.wait()
@@ -363,14 +374,17 @@ class MapManager(Unique):
             mover.download(queue, image, region)
         return host.address_of(image), False
 
-    def _close(self, mapping: Mapping, write_back: bool) -> None:
+    def _close(self, mapping: Mapping, write_back: bool, names: int) -> None:
+        """`names` is how many references the caller is known to have to the array, as `with` makes one."""
         state, array = mapping._map, mapping._array
         if state is None or array is None or (lease := state.lease) is None:
             return
         try:
             if state.context.forked:
                 state.context.check_process()
-            arrived = state.close(write_back)
+            # Besides the mapping's reference, this call has as many to the array as to a new object.
+            new = object()
+            arrived = state.close(write_back, sys.getrefcount(array) - sys.getrefcount(new) - 1 > names)
         except BaseException as error:
             if state in claims.table.open:
                 self._failed[mapping] = None
@@ -409,7 +423,8 @@ def _dropped(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
     """The last array of an open map has died."""
     if finalizing() or state.watch is None:
         return
-    what, context = str(state), state.context
+    what, context, lease = str(state), state.context, state.lease
+    is_lost = lease is not None and lease.origin.movable is not None and not lease.origin.movable.in_place()
     if context.forked:
         claims.table.remove(state)
         return
@@ -421,9 +436,12 @@ def _dropped(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
             claims.table.dropped[state] = None
             cleanup.retry_later(context, state.finish)
     if state.writing:
+        fate = (
+            "are lost, because the tensor has moved its bytes" if is_lost else "were written back only then"
+        )
         warnings.warn(
-            f"a {state.access} map of {what} was dropped without being unmapped, so its edits were written "
-            "back only then; use 'with storage.map(...) as array' or call unmap()",
+            f"a {state.access} map of {what} was dropped without being unmapped, so its edits {fate}; use "
+            "'with storage.map(...) as array' or call unmap()",
             UnmappedWarning,
             stacklevel=2,
         )

@@ -19,7 +19,6 @@ from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime import backlog, ordering, reach, visits
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, Fence
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.storage import MemoryStorage
 from dnnl_mem.transfer.staging import Staging
@@ -121,14 +120,12 @@ class Stream(StreamHandle, Unique):
     which keeps their memory alive. What would wait, or involve a host array, raises `UnsupportedError`.
     """
 
-    __slots__ = ("__weakref__", "_core", "_engine", "_keeper", "_let_go", "_queue")
+    __slots__ = ("__weakref__", "_core", "_engine", "_let_go", "_queue")
 
     _engine: Engine
     _core: Core
     _queue: Queue | None
     _let_go: Callable[[], object] | None
-    _keeper: Keeper
-    """Set only on a borrowed stream. It leaves the owner to the queue, which memory may go on using."""
 
     def __init__(self, engine: Engine, *, priority: str = "normal") -> None:
         core = open_core(engine)
@@ -139,17 +136,14 @@ class Stream(StreamHandle, Unique):
         """Borrow a framework's in-order queue, which we never destroy.
 
         It must outlive the memory used on it: pass what keeps it alive as `owner`, or `close` this stream
-        before destroying it. If `owner` refers to this stream and has a finalizer, only `close` frees them.
+        before destroying it. If `owner` refers to this stream, only `close` frees the two.
         On CUDA, `handle` may be a framework's stream that has `__cuda_stream__`, which is then an owner too.
         """
         core = open_core(engine)
         if (protocol := core.driver.dialect.stream_protocol) and (ask := getattr(handle, protocol, None)):
             owner, (_, handle) = (owner, handle), ask()
-        queue = core.queues.borrow(_checks.handle(handle, "handle"))
-        stream = cls._over(engine, queue, queue.borrowed)
-        if queue.borrowed:
-            stream._keeper = Keeper(core.context, owner, queue.keep_owner)
-        return stream
+        queue = core.queues.borrow(_checks.handle(handle, "handle"), owner)
+        return cls._over(engine, queue, queue.borrowed)
 
     @property
     def engine(self) -> Engine:
@@ -318,12 +312,10 @@ class Stream(StreamHandle, Unique):
             with contextlib.suppress(DeviceLostError):
                 queue.wait()
         if self._let_go is not None:
-            if queue.keeper is not None:
+            if queue.borrowed:
                 queue.leave()
             self._let_go()
-            if queue.keeper is not None:
-                self._keeper.end_now()
-                queue.keeper.end_now()
+            queue.hand_back()
         if self is not self._engine._service():
             self._queue = None
             with contextlib.suppress(AttributeError):

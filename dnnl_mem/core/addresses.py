@@ -99,6 +99,8 @@ class Addresses:
         if (held := None if tensor is None else owners.hold(tensor, address, nbytes, kind)) is not None:
             # That is enough. A capsule would hide its tensor from the collector, and the tensor may keep us.
             origin.lender = held
+            if held.on_host:
+                reach.share_on_host(self._frameworks, lease, lease)
         if (movable := held or (None if base is None else base.origin.movable)) is not None:
             origin.movable, origin.suspect = movable, True
         if give_back is not None:

@@ -33,6 +33,9 @@ _DEVICE = Kind.DEVICE
 # A `c10::StorageImpl` has a data pointer in its first words, then a deleter, then the deleter's argument.
 _FIRST_WORDS = 5
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+_libc = ctypes.PyDLL(None)
+_libc.calloc.restype, _libc.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
+_NOTE_TIME = ctypes.cast(_libc.time, ctypes.c_void_p).value or 0
 
 # By device, a stream that follows our work on torch's memory. torch may use it at any time, so it never ends.
 _followers: dict[Hashable, int] = {}
@@ -63,6 +66,8 @@ def hold(owner: object, address: int, nbytes: int, kind: Kind) -> Movable | None
 class _Hold:
     __slots__ = ("_needed", "_record", "_start", "_storage", "nbytes")
 
+    on_host = False
+
     def __init__(self, storage: Any, start: int, nbytes: int, needed: int) -> None:
         self._storage, self._start, self.nbytes, self._needed = storage, start, nbytes, needed
         self._record: tuple[int, Callable[[], object]] | None = None
@@ -71,6 +76,9 @@ class _Hold:
         return bool(self._storage.data_ptr() == self._start and self._storage.nbytes() >= self._needed)
 
     def outlast(self, queue: Queue) -> None:
+        if _is_torchs(self._storage) and not self._storage.resizable():
+            # The bytes are not its allocator's, which may refuse to be told of a stream.
+            return
         if (record := self._record or self._find_follower(queue)) is None:
             queue.wait()
         else:
@@ -91,7 +99,7 @@ class _Hold:
 
 
 class _HostHold(_Hold):
-    """While any lives, the storage's deleter is one that does nothing.
+    """While any lives, the storage's deleter is one that frees nothing.
 
     torch's own `_swap_data_ptr_` is only in 2.13 and later. It would also make the storage fixed in size, and
     hide pinned memory from the allocator that guards its asynchronous copies.
@@ -99,14 +107,15 @@ class _HostHold(_Hold):
 
     __slots__ = ("_place",)
 
+    on_host = True
+
     def __init__(self, storage: Any, start: int, nbytes: int, needed: int) -> None:
         super().__init__(storage, start, nbytes, needed)
-        offset, idle = _layout()
         if storage.is_shared():
-            # torch knows shared memory by its deleter. Only a resize moves it, and `numpy` forbids those.
+            # torch knows shared memory by its deleter, so that must stay. But `numpy` forbids a resize.
             _tensor_over(storage).numpy()
             return
-        self._place = place = (storage._cdata >> 3) + offset
+        self._place = place = (storage._cdata >> 3) + _layout()[0]
         with _lock:
             # The collector may end the last other hold at any line.
             allocation = None
@@ -114,8 +123,7 @@ class _HostHold(_Hold):
                 allocation = _allocations.setdefault((place, start), _Allocation())
                 allocation.holds.add(id(self))
             if not allocation.deleter and WORDS[place] == start:
-                allocation.argument = WORDS[place + 2]
-                allocation.deleter, WORDS[place + 1] = WORDS[place + 1], idle
+                allocation.take(place)
 
     def outlast(self, queue: Queue) -> None:
         """The queue keeps this hold, and so the bytes."""
@@ -127,22 +135,42 @@ class _HostHold(_Hold):
             if (allocation := _allocations.get((place, self._start))) is None:
                 return
             allocation.holds.discard(id(self))
-            if allocation.holds or not _allocations.pop((place, self._start)).deleter:
-                return
-            if (WORDS[place], WORDS[place + 1]) == (self._start, _layout()[1]):
-                WORDS[place + 1] = allocation.deleter
-            elif WORDS[place] != self._start and allocation.argument:
-                _Deleter(allocation.deleter)(allocation.argument)
+            if not allocation.holds and _allocations.pop((place, self._start)).deleter:
+                allocation.give_back(place, self._start)
 
 
 class _Allocation:
-    """How to free a storage's bytes, once that has been taken from it, and the ids of the holds on them."""
+    """How to free a storage's bytes, once that has been taken from it, and the ids of the holds on them.
 
-    __slots__ = ("argument", "deleter", "holds")
+    torch may pass its pointer to another storage, so it has let go only once it has called our deleter. That
+    is C's `time`, which writes to its argument. But some allocators, such as that of pinned memory, look at
+    the argument. For them a changed pointer has to serve as the sign.
+    """
+
+    __slots__ = ("argument", "deleter", "holds", "stand_in")
 
     def __init__(self) -> None:
         self.deleter = self.argument = 0
         self.holds: set[int] = set()
+
+    def take(self, place: int) -> None:
+        self.argument = argument = WORDS[place + 2]
+        self.stand_in = (
+            (_NOTE_TIME, _libc.calloc(1, 8)) if argument == WORDS[place] else (_layout()[1], argument)
+        )
+        self.deleter, (WORDS[place + 1], WORDS[place + 2]) = WORDS[place + 1], self.stand_in
+
+    def give_back(self, place: int, start: int) -> None:
+        deleter, argument = self.stand_in
+        is_noted = deleter == _NOTE_TIME
+        if (WORDS[place], WORDS[place + 1], WORDS[place + 2]) == (start, deleter, argument):
+            WORDS[place + 1], WORDS[place + 2] = self.deleter, self.argument
+        elif WORDS[argument >> 3] if is_noted else WORDS[place] != start and argument:
+            _Deleter(self.deleter)(self.argument)
+        else:
+            return
+        if is_noted:
+            _libc.free(argument)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ def host_array(core: Core, region: Region) -> host.Array:
         )
     core.check_usable(lease, region.nbytes, "export")
     ordering.wait_for_users(lease)
-    export = handover.share(core, lease)
+    export = handover.share(core, lease, is_array=True)
     if not lease.origin.maps_directly:
         reach.share_on_host(core.frameworks, lease, export)
     export.__array_interface__ = host.interface(

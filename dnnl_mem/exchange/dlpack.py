@@ -148,7 +148,7 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     queues = () if ordered or on_host else frameworks.queues_of_producer(core.frameworks, x)
     if queues or lease.block.reach is None or not is_new:
         reach.share(core.frameworks, lease, queues)
-    if on_host and is_new:
+    if on_host and is_new and origin.movable is None:
         reach.share_on_host(core.frameworks, lease, lease)
     elif not (on_host or ordered):
         for each in (*core.frameworks.current(), *queues):

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -18,13 +19,15 @@ from dnnl_mem.drivers import importing, registry
 from dnnl_mem.drivers.base import CapturedError, Driver
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.runtime import reach
-from dnnl_mem.runtime.caller import is_within
+from dnnl_mem.runtime.caller import any_thread_is_within, is_within
 from dnnl_mem.runtime.frameworks import Ask, Framework, Frameworks
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
 
 _PER_THREAD_STREAM = 2
 _JAX_BACKENDS = "jax._src.xla_bridge"
+_JAX_CALLBACKS = ("jax._src.callback", "jax._src.debugging")
+_POLL_SECONDS, _STUCK_SECONDS = 0.0002, 1.0
 # Their tensors never change, which the capsules that they make cannot say.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
 
@@ -45,11 +48,19 @@ def _find_torch_cuda(frameworks: Frameworks, torch: Any, handle: int) -> Queue |
 
 
 def _connect_cupy(cupy: Any, driver: Driver) -> Ask:
-    return partial(cupy.cuda.get_current_stream, driver.dialect.device[1])
+    ask = partial(cupy.cuda.get_current_stream, driver.dialect.device[1])
+    try:
+        ask()
+    except RuntimeError:
+        # Its runtime cannot start, as when it is newer than the driver. So it has no work.
+        return bool
+    return ask
 
 
 def _find_cupy(frameworks: Frameworks, cupy: Any, stream: Any) -> Queue | None:
     """A stream lives as long as its object, unless it is an external one, or that of the calling thread."""
+    if stream is False:
+        return None
     is_external = stream.ptr == _PER_THREAD_STREAM or isinstance(stream, cupy.cuda.ExternalStream)
     return _cuda_stream(frameworks, stream.ptr, stream, is_external)
 
@@ -80,17 +91,17 @@ def _find_torch_xpu(frameworks: Frameworks, torch: Any, stream: Any) -> Queue | 
 
 
 def _connect_torch_npu(torch: Any, driver: Driver) -> Ask | None:
-    return partial(int, driver.dialect.device[1]) if torch.npu.is_initialized() else None
+    return partial(torch.npu.current_stream, driver.dialect.device[1]) if torch.npu.is_initialized() else None
 
 
-def _find_torch_npu(frameworks: Frameworks, torch: Any, index: int) -> Queue:
+def _find_torch_npu(frameworks: Frameworks, torch: Any, stream: Any) -> Queue:
     """Operators wait in a queue on the host, which only torch_npu's own calls empty."""
-    npu = torch.npu
+    npu, index = torch.npu, frameworks.driver.dialect.device[1]
 
     def is_idle() -> bool:
-        return bool(npu.current_stream(index).query() and npu.default_stream(index).query())
+        return bool(stream.query() and npu.default_stream(index).query())
 
-    return _on_host(frameworks, "npu", partial(npu.synchronize, index), is_idle, npu)
+    return _on_host(frameworks, stream, partial(npu.synchronize, index), is_idle, npu)
 
 
 def _connect_jax(bridge: Any, driver: Driver) -> Ask | None:
@@ -107,11 +118,22 @@ def _wait_for_jax(bridge: Any) -> None:
         for array in backend.live_arrays():
             # A failed computation has ended too, and its error is for whoever asks for its result.
             with contextlib.suppress(RuntimeError):
-                if not array.is_ready():
-                    # A callback would wait for the computation that it is a part of.
-                    if is_within("jax._src.callback", "jax._src.debugging"):
-                        return
-                    array.block_until_ready()
+                if not (array.is_ready() or _wait_unless_stuck(array)):
+                    return
+
+
+def _wait_unless_stuck(array: Any) -> bool:
+    """A callback that is ours, or that does not return, may be waiting for us. That order is the user's."""
+    if is_within(*_JAX_CALLBACKS):
+        return False
+    moving = time.monotonic()
+    while not array.is_ready():
+        if not any_thread_is_within(*_JAX_CALLBACKS):
+            moving = time.monotonic()
+        elif time.monotonic() > moving + _STUCK_SECONDS:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
 def _note_fork() -> None:
@@ -211,5 +233,5 @@ def has_bytes(tensor: Any) -> bool:
 
 
 def consumer_only_reads() -> bool:
-    """Whether an export is for a framework that never writes, but takes only legacy capsules."""
-    return is_within("jax._src.dlpack")
+    """Whether an export is for JAX, which never writes, and takes only legacy capsules."""
+    return is_within("jax")

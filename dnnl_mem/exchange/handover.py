@@ -3,7 +3,7 @@
 Invariants:
 
 - A consumer starts after all the work that we know of on the memory, unless it asks not to.
-- A consumer on the device becomes a guest of the lease, so maps and reuse wait for it.
+- A consumer on the device becomes a user of the lease, so maps and reuse wait for it.
 - A framework may go on to use the memory on other streams, so each export is shared with the frameworks.
 - We keep a consumer's stream only if it is known to stay valid. Any other may be destroyed as soon as the
   export returns, so a wait for the whole device stands in for it. Finalizers may not make that wait,
@@ -12,6 +12,8 @@ Invariants:
 """
 
 from __future__ import annotations
+
+from itertools import chain
 
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.dialect import UNORDERED
@@ -36,20 +38,19 @@ class Export(Carrier):
         core.holders.add(self)
 
 
-def share(core: Core, lease: Lease, named: object = None, on_device: bool = False) -> Export:
+def share(
+    core: Core, lease: Lease, named: object = None, on_device: bool = False, is_array: bool = False
+) -> Export:
     """A consumer's hold on memory that has been ordered for it. `named` is what names its queue."""
     export, known = Export(core, lease), core.frameworks
     reach.share(known, lease, frameworks.queues_of_consumer(known, named) if on_device else ())
-    if (
-        not on_device
-        and lease.block.reach is not None
-        and any(type(each) is Relay for each in lease.block.reach.noted)
-    ):
+    reached = lease.block.reach
+    if not on_device and reached is not None and Relay in map(type, reached.noted):
         # The consumer will copy on a stream that may be destroyed before we can ask about it.
         ordering.declare(core.unknown_queues, lease)
-    # JAX gives no stream that we know.
-    may_be_jax = not on_device or core.unknown_queues in (lease.block.guests or ())
-    ordering.hand_out(known, lease, (), export if may_be_jax else None)
+    # A NumPy array may be passed on to anyone.
+    may_be_read = is_array or (known.readers.current() and frameworks.consumer_only_reads())
+    ordering.hand_out(known, lease, (), export if may_be_read else None)
     return export
 
 
@@ -91,10 +92,15 @@ def to_stream(core: Core, lease: Lease, stream: int | None) -> None:
     if handle == UNORDERED:
         core.unknown_queues.settle()
         ordering.declare(core.unknown_queues, lease)
-    elif handle is not None and (queue := _known_queue(core, handle, default)) is not None:
+    elif handle is not None and (queue := _stream_of_ours(core, handle)) is not None:
         to_queue(queue, lease)
     elif handle is None or default is None:
         to_unknown_stream(core, lease)
+    elif (queue := _current_queue(core, handle)) is not None:
+        # `share` makes it a user, and unlike a guest, one that is forgotten once others have taken its place.
+        ordering.order_after_users(queue, lease)
+        if queue.is_captured():
+            queue.keep_in_graph(lease)
     else:
         ordering.order_native_after_users(handle, lease)
         if (capture := core.driver.capture) is None or not graphs.keep(capture, handle, lease):
@@ -102,17 +108,18 @@ def to_stream(core: Core, lease: Lease, stream: int | None) -> None:
         ordering.declare(core.unknown_queues, lease)
 
 
-def _known_queue(core: Core, handle: int, default: int | None) -> Queue | None:
-    service = core.service
-    if handle == service.handle and not service.closed:
+def _stream_of_ours(core: Core, handle: int) -> Queue | None:
+    """The queue of a `Stream` that has this handle. Another engine's will do."""
+    service, dialect = core.service, core.driver.dialect
+    if handle == dialect.stream_number(service.handle) and not service.closed:
         return service
-    if handle == default:
-        return core.frameworks.current()[0]
-    for queue in core.queues.live():
-        if queue.handle == handle and not (queue.borrowed and queue.closed):
+    if handle == dialect.default_stream:
+        return None
+    for queue in chain(core.queues.live(), capturable(core.context)):
+        if queue.handle == handle and not (queue.is_frameworks or (queue.borrowed and queue.closed)):
             return queue
-    for queue in core.frameworks.current():
-        if queue.borrowed and queue.handle == handle:
-            return queue
-    # Another engine's will do, and spares a wait for the device.
-    return next((queue for queue in capturable(core.context) if queue.handle == handle), None)
+    return None
+
+
+def _current_queue(core: Core, handle: int) -> Queue | None:
+    return next((each for each in core.frameworks.current() if each.borrowed and each.handle == handle), None)

@@ -402,6 +402,8 @@ class Heap:
             for block, cache in self._parked.items()
             if blocks.get(block.address) == (block, cache)
         }
+        for block, cache in self._parked.items():
+            end_use(block, cache.queue)
         self._starts = None
         self._requested = sum(block.nbytes for block, _ in blocks.values())
         self._carved = sum(block.size for block, _ in blocks.values())

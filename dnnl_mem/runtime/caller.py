@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
+from types import FrameType
 
 _SKIPPED = ("dnnl_mem", "contextlib")
 
@@ -19,6 +20,14 @@ def warn(message: str) -> None:
 
 def is_within(*modules: str, skip: int = 0) -> bool:
     """Whether any of these modules or packages is among the callers, but for the `skip` nearest ones."""
+    return _leads_to(sys._getframe(skip + 1), modules)
+
+
+def any_thread_is_within(*modules: str) -> bool:
+    return any(_leads_to(frame, modules) for frame in sys._current_frames().values())
+
+
+def _leads_to(innermost: FrameType, modules: tuple[str, ...]) -> bool:
     prefixes = tuple(f"{name}." for name in modules)
-    frames = traceback.walk_stack(sys._getframe(skip + 1))
+    frames = traceback.walk_stack(innermost)
     return any(f"{frame.f_globals.get('__name__')}.".startswith(prefixes) for frame, _ in frames)

@@ -62,12 +62,6 @@ class Frameworks:
         names, queues = self._last
         return queues if names == tuple(map(call, self._asks)) else self._find()
 
-    def any_imported(self) -> bool:
-        for framework in self._awaited:
-            if framework.module in sys.modules:
-                return True
-        return bool(self._asks)
-
     def any_captured(self) -> bool:
         return any(
             queue.is_followed_captured() if isinstance(queue, Relay) else queue.is_captured()
@@ -80,7 +74,10 @@ class Frameworks:
 
     def borrow(self, handle: int, owner: object = None) -> Queue:
         """The queue for a native one that is valid for as long as `owner` lives, or for ever."""
-        return self.seen.get(handle) or self.seen.setdefault(handle, self._queues.borrow(handle, owner))
+        if (queue := self.seen.get(handle)) is None:
+            queue = self._queues.borrow(handle, owner)
+            queue.is_frameworks = queue.borrowed
+        return self.seen.setdefault(handle, queue)
 
     def relay(self, handle: int) -> Queue | None:
         """The queue for a native one that is known to be valid only during this call."""

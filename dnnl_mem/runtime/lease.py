@@ -103,6 +103,7 @@ class Movable(Protocol):
 
     nbytes: int
     """All that it holds, of which a loan may be a small part."""
+    on_host: bool
 
     def in_place(self) -> bool: ...
 

@@ -30,7 +30,7 @@ from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.frameworks import Frameworks
 from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.lease import DECLARED, Block, Holder, Lease, check_awake, with_bases
-from dnnl_mem.runtime.queue import Queue
+from dnnl_mem.runtime.queue import Queue, UnknownQueues
 
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -246,6 +246,8 @@ def declare(queue: Queue, lease: Lease, ordered: bool = False) -> None:
         # The graph is replayed on the framework's current queue.
         reach.share(_frameworks_of(lease), lease)
     guard(lease)
+    if isinstance(queue, UnknownQueues) and (keeper := lease.origin.keeper) is not None:
+        keeper.forbid_waiting()
 
 
 def hand_out(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder: object) -> None:

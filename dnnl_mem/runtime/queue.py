@@ -19,7 +19,6 @@ from dnnl_mem.runtime import fork, graphs
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, DeviceBacklog, Job, WaitedBacklog
 from dnnl_mem.runtime.cleanup import after
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.roster import Roster
 
 # A queue that nobody waits for still lets go of what it keeps, after this many objects or bytes.
@@ -44,11 +43,12 @@ class Queue:
         "context",
         "exposed",
         "feeds_graph",
+        "hand_back",
         "handle",
         "is_captured",
+        "is_frameworks",
         "is_quiet",
         "is_service",
-        "keeper",
         "lock",
         "peers",
     )
@@ -59,6 +59,8 @@ class Queue:
         self.handle = handle
         self.borrowed = borrowed
         self.is_service = False
+        # It was found as a framework's current queue, and no `Stream` stands for it.
+        self.is_frameworks = False
         # The graph that it was being captured into when it was borrowed, or 0.
         self.borrowed_in = 0
         # Someone else has its native handle, and so may have work on it that we do not know of.
@@ -72,8 +74,8 @@ class Queue:
         # Its stream is closed or gone; only memory that it has touched still refers to it.
         self.closed = False
         self.backlog = Backlog(self.context, handle)
-        # Has a borrowed queue's owner, and tells the driver when the queue is no longer ours.
-        self.keeper: Keeper | None = None
+        # Tells the driver, once, that a borrowed queue is no longer ours.
+        self.hand_back: Callable[[], object] = lambda: None
         # Held while this queue is made a guest and its work is submitted.
         self.lock = threading.RLock()
         self._unchecked = 0
@@ -164,11 +166,6 @@ class Queue:
     def follow(self, leader: Queue) -> None:
         """`wait_for`, unless either queue is being captured."""
         leader.lead(self.handle, self.context.driver)
-
-    def keep_owner(self, owner: object) -> None:
-        """Keep what makes a borrowed queue valid, until it is handed back."""
-        assert self.keeper is not None
-        self.keeper.keep(owner)
 
     def leave(self) -> None:
         """Never touch the native queue again."""
@@ -307,7 +304,7 @@ class Queues:
         queue.expose()
         with contextlib.suppress(CapturedError):
             queue.borrowed_in = queue.graph()
-        queue.keeper = Keeper(self.context, owner, partial(_hand_back, queue.backlog))
+        queue.hand_back = self.context.finalize(queue, _hand_back, queue.backlog, owner)
         self._roster.add(queue)
         return queue
 

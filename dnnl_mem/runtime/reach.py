@@ -5,13 +5,14 @@ A framework can *reach* memory that it gave us or took from us, and memory that 
 Invariants:
 
 1. A block that no framework can reach has no `Reach`, and nothing here runs for it.
-2. A queue that was a framework's current one in any call of ours on a block is among that block's users from
-   then on. A loan shares those of the lease that it lies in.
+2. A queue that was a framework's current one in a call of ours on a block is among that block's users, until
+   it is idle and several others have been current since. A loan shares those of the lease that it lies in.
 3. The host waits for those users. The service queue follows them, and the current ones follow it in turn, so
    its work is ordered as a framework's own is. The order of the user's own streams is the user's.
 4. Through a mapped array a framework only reads, and only until the unmap. What it had queued by then holds
    up the next write, and its later work does not.
-5. A framework that never writes holds an export while it reads. It holds up a write while any export lives.
+5. A framework that never writes holds its input while it reads. It holds up a write while an export or an
+   array that it may have lives.
 6. A tensor on the host has no queue to follow with. While one lives, the service queue's work on it blocks.
    So does any queue's, and for a NumPy array too, where a touch of one byte would take all from the device.
 7. A queue that is being captured is passed over. Its work runs only in replays, which are later work.
@@ -35,7 +36,9 @@ from dnnl_mem.runtime.roster import Roster
 # A device has finished with pageable memory when the call that uses it returns.
 _PAGEABLE = Kind.UNKNOWN
 
-_opening = threading.RLock()
+_QUEUES_KEPT = 8
+
+_lock = threading.RLock()
 
 
 class _Point:
@@ -82,7 +85,8 @@ class Reach:
         self.shared = False
         # We have handed the memory out, so no framework orders its reuse.
         self.lent = False
-        self.queues: dict[Queue, None] = {}
+        # Those that were current longest ago come first.
+        self.queues: tuple[Queue, ...] = ()
         self.noted: tuple[Queue, ...] = ()
         # For each queue that was busy at an unmap, its ticket then, and its work until then.
         self.unmapped: dict[Queue, tuple[int, _Leader]] | None = None
@@ -92,9 +96,14 @@ class Reach:
         self.on_host: Roster[object] | None = None
 
     def note(self, queues: tuple[Queue, ...]) -> None:
-        for queue in queues:
-            self.queues[queue] = None
-        self.noted = queues
+        with _lock:
+            if not self.queues:
+                self.queues = self.noted = queues
+                return
+            noted = {queue: None for queue in self.queues if queue not in queues} | dict.fromkeys(queues)
+            # Otherwise a long-lived block would keep every short-lived stream, and ask each at every use.
+            old = [queue for queue in list(noted)[:-_QUEUES_KEPT] if queue.is_quiet()]
+            self.queues, self.noted = tuple(queue for queue in noted if queue not in old), queues
 
     def leaders(self, current: tuple[Queue, ...], writing: bool) -> tuple[_Leader, ...]:
         """The work that an access must follow."""
@@ -102,7 +111,7 @@ class Reach:
         if self.shared:
             if current is not self.noted:
                 self.note(current)
-            found = (*self.queues,)
+            found = self.queues
         if writing and self.exports:
             found += self.frameworks.readers.current()
         if writing and (unmapped := self.unmapped):
@@ -131,15 +140,14 @@ def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder
     A framework that only reads may have it for as long as `holder` lives, unless that is `None`.
     """
     on_device = frameworks.possible and lease.origin.kind is not _PAGEABLE
-    is_read = holder is not None and frameworks.readers.any_imported()
-    each: Lease | None = lease if on_device or is_read else None
+    each: Lease | None = lease if on_device or holder is not None else None
     while each is not None:
         reach = each.block.reach or _open(frameworks, each.block)
         reach.lent |= on_device
         if on_device and queues and queues is not reach.noted:
             reach.note(queues)
-        if is_read:
-            with _opening:
+        if holder is not None:
+            with _lock:
                 reach.exports = Roster() if reach.exports is None else reach.exports
             reach.exports.add(holder)
         each = each.origin.base
@@ -150,7 +158,7 @@ def share_on_host(frameworks: Frameworks, lease: Lease, holder: object) -> None:
     """Note that a framework has the memory as a tensor on the host, for as long as `holder` lives."""
     for each in () if frameworks.driver.traits.host_only else with_bases(lease):
         reach = each.block.reach or _open(frameworks, each.block)
-        with _opening:
+        with _lock:
             reach.on_host = Roster() if reach.on_host is None else reach.on_host
         reach.on_host.add(holder)
 
@@ -162,7 +170,9 @@ def note_unmap(lease: Lease, queue: Queue) -> None:
             work = next(queue.backlog.tickets), queue if isinstance(queue, HostQueue) else _Point(queue)
             for each in with_bases(lease):
                 if (reach := each.block.reach) is not None:
-                    reach.unmapped = (reach.unmapped or {}) | {queue: work}
+                    earlier = (reach.unmapped or {}).items()
+                    busy = {key: value for key, value in earlier if not key.is_quiet()}
+                    reach.unmapped = busy | {queue: work}
 
 
 def leaders(lease: Lease, writing: bool) -> tuple[_Leader, ...]:
@@ -228,12 +238,13 @@ def last_users(block: Block) -> tuple[Queue, ...]:
     """The queues that may still have work on a block whose lease has died."""
     if (reach := block.reach) is None or not (reach.shared or reach.lent):
         return ()
-    reach.note(reach.frameworks.current())
-    return (*reach.queues,)
+    if (current := reach.frameworks.current()) is not reach.noted:
+        reach.note(current)
+    return reach.queues
 
 
 def _open(frameworks: Frameworks, block: Block) -> Reach:
-    with _opening:
+    with _lock:
         if block.reach is None:
             block.mark_noted()
             block.reach = Reach(frameworks)
@@ -241,8 +252,8 @@ def _open(frameworks: Frameworks, block: Block) -> Reach:
 
 
 def _unlock_in_child() -> None:
-    global _opening
-    _opening = threading.RLock()
+    global _lock
+    _lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_unlock_in_child)

@@ -104,3 +104,52 @@ def test_a_callback_of_its_own_may_refill_an_export():
         print(step(jnp.ones((900, 900))))
     """)
     assert result.stdout.split() == ["3.0"], result.stderr
+
+
+@pytest.mark.frameworks
+def test_a_loader_that_feeds_a_callback_does_not_hang():
+    require("jax")
+    result = run_python("""
+        import queue, threading, jax, jax.numpy as jnp, numpy as np, dnnl_mem as dm
+        from jax.experimental import io_callback
+
+        view, batches, asked = dm.Engine("cpu").empty(64, np.float32), queue.Queue(), threading.Event()
+        export = np.asarray(view)
+
+        def load():
+            asked.wait()
+            view.engine.service_stream.fill(view, 3)
+            batches.put(export[0])
+
+        def fetch(_):
+            asked.set()
+            return batches.get()
+
+        threading.Thread(target=load).start()
+        step = jax.jit(lambda x: io_callback(fetch, jax.ShapeDtypeStruct((), np.float32), (x @ x).sum()))
+        print(step(jnp.ones((900, 900))))
+    """)
+    assert result.stdout.split() == ["3.0"], result.stderr
+
+
+@pytest.mark.frameworks
+def test_memory_that_it_was_not_given_does_not_wait_for_it():
+    require("jax")
+    result = run_python("""
+        import jax.numpy as jnp, numpy as np, dnnl_mem as dm
+        from dnnl_mem.exchange import frameworks
+
+        waits, real = [], frameworks._wait_for_jax
+        frameworks._wait_for_jax = lambda bridge: waits.append(real(bridge))
+        view = dm.Engine("cpu").empty(64, np.float32)
+        jnp.ones(1)
+        export = np.from_dlpack(view)
+        for _ in range(3):
+            with view.map() as array:
+                array[:] = 1
+        print(len(waits))
+        export = jnp.from_dlpack(view)
+        view.map().unmap()
+        print(len(waits))
+    """)
+    assert result.stdout.split() == ["0", "1"], result.stderr

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -220,11 +221,14 @@ def test_a_dtensor_is_refused_and_its_local_part_taken():
     assert result.stdout.splitlines()[-1:] == ["[0, 1, 2, 3]"], result.stderr
 
 
-@pytest.mark.parametrize("way", ["exported", "imported"])
+@pytest.mark.parametrize("way", ["exported", "imported", "pinned", "wrapped"])
 def test_a_tensor_on_the_host_is_in_order_with_the_service_stream(engine, way):
     stream, target = engine.service_stream, engine.empty(1 << 20, np.float32)
     if way == "exported":
         tensor = torch.from_dlpack(view := engine.empty(1 << 20, np.float32, "host"))
+    elif way != "imported":
+        borrow = engine.pin if way == "pinned" else engine.wrap
+        view = borrow((tensor := torch.empty(1 << 20)).numpy()).view(np.float32)
     else:
         view = engine.from_dlpack(tensor := torch.empty(1 << 20, pin_memory=torch.cuda.is_available()))
     stream.fill(view, 7)
@@ -232,3 +236,25 @@ def test_a_tensor_on_the_host_is_in_order_with_the_service_stream(engine, way):
     stream.copy(target, view)
     tensor.fill_(8)
     assert (target.download() == 7).all()
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs torch 2.13")
+def test_bytes_that_torch_has_passed_to_another_storage_are_not_freed(engine):
+    tensor, other = torch.ones(9 << 20), torch.zeros(9 << 20)
+    view = engine.from_dlpack(tensor)
+    tensor.untyped_storage()._swap_data_ptr_(other.untyped_storage())
+    del view
+    assert other.sum() == 9 << 20
+
+
+def test_the_old_bytes_go_with_the_last_import(engine):
+    def is_mapped(address):
+        ranges = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+        return any(int(low, 16) <= address < int(high, 16) for low, high in ranges)
+
+    tensor = torch.ones(20 << 20)
+    view, address = engine.from_dlpack(tensor), tensor.data_ptr() + (40 << 20)
+    tensor.untyped_storage().resize_(0)
+    assert is_mapped(address)
+    del view
+    assert not is_mapped(address)

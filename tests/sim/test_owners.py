@@ -1,14 +1,12 @@
 """An owner may refer to what was borrowed from it. It is collected, but not before the work on that."""
 
 import gc
-import threading
 import weakref
 
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from tests.sim.helpers import launch_fill
 
 
 class Holder:
@@ -101,38 +99,13 @@ def native(sim):
         yield framework.service_stream.native
 
 
-def test_a_stream_whose_owner_keeps_it_is_collected(sim, sim_engine, native):
-    holder, marker = Holder(), np.zeros(1)
-    holder.marker, alive = marker, weakref.ref(marker)
-    holder.stream = dm.Stream.from_native(sim_engine, native, owner=holder)
-    holder.storage = sim_engine.allocate(64, stream=holder.stream)
-    launch_fill(sim, holder.stream, holder.storage, 1)
-    del holder, marker
-    for _ in range(3):
-        gc.collect()
-        sim_engine.trim()
-    assert alive() is None
-
-
-def test_an_owner_that_could_destroy_the_stream_outlasts_the_memory_used_on_it(sim_engine, native):
-    destroyed = threading.Event()
-
-    class Owner:
-        def __del__(self):
-            destroyed.set()
-
-    storage, cycle = (
-        sim_engine.allocate(64),
-        [dm.Stream.from_native(sim_engine, native, owner=Owner())],
-    )
-    storage.use_on(cycle[0])
-    cycle.append(cycle)
-    del cycle
+def test_close_frees_a_stream_whose_owner_keeps_it(sim_engine, native):
+    holder = Holder()
+    holder.stream, alive = dm.Stream.from_native(sim_engine, native, owner=holder), weakref.ref(holder)
+    holder.stream.close()
+    del holder
     gc.collect()
-    assert not destroyed.is_set()
-    del storage
-    sim_engine.trim()
-    assert destroyed.is_set()
+    assert alive() is None
 
 
 def test_an_event_whose_owner_keeps_it_is_collected(sim_engine):

@@ -36,6 +36,9 @@ class Storage:
     def data_ptr(self):
         return self.address
 
+    def resizable(self):
+        return True
+
     def nbytes(self):
         return NBYTES if self.address else 0
 

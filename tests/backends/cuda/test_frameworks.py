@@ -2,13 +2,18 @@
 
 import contextlib
 import gc
+import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
+from dnnl_mem.runtime import reach
 from tests.backends.cuda import frameworks
 from tests.backends.cuda.frameworks import NBYTES
 from tests.helpers import MIB
@@ -124,6 +129,34 @@ def test_a_stream_that_was_current_counts_from_then_on(engine, theirs, current):
         theirs.busy()
         theirs.fill(tensor, 8)
     assert values(view) == {8}
+
+
+def test_memory_keeps_only_a_few_of_the_streams_that_have_used_it(engine, theirs):
+    view, target = full(engine, 1), theirs.new(0)
+    with theirs.side():
+        theirs.busy()
+        theirs.copy(target, theirs.take(view))
+    for _ in range(12):
+        with theirs.side():
+            theirs.take(view)
+    assign(view, None)
+    assert theirs.read(target) == {1}
+    for _ in range(12):
+        with theirs.side():
+            values(view)
+    block = view._region.lease.block
+    assert (len(block.reach.queues), block.guests) == (8, None)
+
+
+def test_an_unmap_follows_what_was_queued_while_the_map_was_open(theirs, pair, current):
+    (view, tensor), seen = pair, theirs.new(0)
+    with current():
+        with view.map() as array:
+            theirs.busy()
+            theirs.copy(seen, tensor)
+            theirs.fill(tensor, 3)
+            array[:] = 9
+        assert (theirs.read(tensor), theirs.read(seen)) == ({9}, {1})
 
 
 def load(view, path):
@@ -269,12 +302,16 @@ def test_staging_returns_though_the_framework_is_never_idle(engine, theirs):
 
 @pytest.mark.parametrize("nbytes", [NBYTES, 4 * MIB, 24 * MIB])
 @pytest.mark.parametrize("source", ["array", "mapped"])
-def test_a_loaders_uploads_overlap_the_frameworks_compute(engine, theirs, source, nbytes):
+@pytest.mark.parametrize("way", ["imported", "exported"])
+def test_a_loaders_uploads_overlap_the_frameworks_compute(engine, theirs, way, source, nbytes):
     loader, data = dm.Stream(engine), np.full(nbytes, 5, np.uint8)
     pinned = engine.empty(nbytes, np.uint8, "host", stream=loader)
     with dm.Engine("cuda:0") as other:
         memory = other.empty(nbytes, np.uint8)
-        batch = engine.from_dlpack(theirs.new(0)) if nbytes == NBYTES else engine.from_dlpack(memory)
+        if way == "imported":
+            batch = engine.from_dlpack(theirs.new(0) if nbytes == NBYTES else memory)
+        else:
+            theirs.take(batch := engine.empty(nbytes, np.uint8, stream=loader))
 
         def upload():
             for _ in range(3):
@@ -345,6 +382,48 @@ def test_a_replay_on_the_current_stream_is_waited_for(engine, theirs, current):
     del view
     while engine.stats().requested:
         time.sleep(0.001)
+
+
+@only_torch
+def test_an_owner_that_becomes_garbage_does_not_wait_for_the_device(engine, theirs):
+    class Owner:
+        def __del__(self):
+            pass
+
+    tensor, owner = full(engine, 1), Owner()
+    with dm.Engine("cuda:0") as other:
+        owner.storage = other.wrap(tensor.data_handle, NBYTES, owner=owner)
+        owner.storage.__dlpack__(stream=-1)
+        alive = weakref.ref(owner)
+        del owner
+        with theirs.capture(theirs.stream()):
+            gc.collect()
+        alive().storage.close()
+
+
+@ON_FAKE
+def test_a_cupy_that_cannot_start_is_left_out(monkeypatch):
+    def fail(_):
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(get_current_stream=fail)))
+    with dm.Engine("cuda:0") as engine:
+        assert set(mapped(full(engine, 1), None).tolist()) == {1}
+
+
+@pytest.mark.parametrize("theirs", TORCH[:1], indirect=True)
+def test_ctrl_c_as_a_dropped_batch_is_noticed_does_not_free_it(engine, theirs, monkeypatch):
+    target = theirs.new(0)
+    theirs.busy()
+    theirs.copy(target, exported_batch(engine, theirs, 10))
+    with (
+        mock.patch.object(reach, "last_users", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        engine.empty(NBYTES, np.uint8, "host")
+    engine.stats("host")
+    exported_batch(engine, theirs, 11)
+    assert theirs.read(target) == {10}
 
 
 def test_an_external_stream_may_be_destroyed_after_use(engine, theirs):
