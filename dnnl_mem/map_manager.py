@@ -11,7 +11,8 @@ Invariants:
 - A map is open exactly while its claim is. The claim is released only after the edits have arrived, or once
   the memory's owner has moved it, so that they never can.
 - A map that is dropped while open is ended at once, unless that would interrupt a call of ours. Then it stays
-  open until the next call that could tell.
+  open until the next call that could tell. A forked child leaves its edits to the parent, whose memory it
+  may share.
 """
 
 from __future__ import annotations
@@ -131,7 +132,7 @@ class _Map(Claim):
     def finish(self) -> None:
         """End a map whose arrays have all died."""
         try:
-            self.close(True)
+            self.close(self not in claims.table.inherited)
         except DeviceLostError:
             self.close(False)
         self.lease = self.image = None
@@ -425,7 +426,7 @@ def _dropped(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
         return
     what, context, lease = str(state), state.context, state.lease
     is_lost = lease is not None and lease.origin.movable is not None and not lease.origin.movable.in_place()
-    if context.forked:
+    if state in claims.table.inherited:
         claims.table.remove(state)
         return
     try:

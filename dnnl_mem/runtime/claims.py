@@ -17,6 +17,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Protocol
+from weakref import WeakSet
 
 from dnnl_mem.errors import MapError
 from dnnl_mem.runtime import fork
@@ -151,12 +152,14 @@ class _Index:
 class Claims:
     """The open claims of all engines."""
 
-    __slots__ = ("__weakref__", "_added", "_closed", "_index", "_lock", "dropped", "open")
+    __slots__ = ("__weakref__", "_added", "_closed", "_index", "_lock", "dropped", "inherited", "open")
 
     def __init__(self) -> None:
         self.open: dict[Claim, None] = {}
         # Those of them that were dropped at a moment when they could not be ended.
         self.dropped: dict[Claim, None] = {}
+        # Those that the process which forked this one opened, and has to end.
+        self.inherited: WeakSet[Claim] = WeakSet()
         self._index: _Index | None = None
         self._added = 0
         # Claims that have left `open` but not yet the index.
@@ -167,8 +170,7 @@ class Claims:
     def finish_dropped(self) -> None:
         """End the dropped maps. One that cannot be ended yet stays open, and goes on excluding others."""
         for claim in self.dropped.copy():
-            if not claim.context.forked:
-                release(claim.finish)
+            release(claim.finish)
 
     def add(self, claim: Claim) -> None:
         if self.dropped:
@@ -235,8 +237,10 @@ class Claims:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         # The child may lack a device's memory, and reuse its addresses.
-        for claim in [claim for claim in self.open if not claim.context.driver.traits.survives_fork]:
-            self.remove(claim)
+        for claim in self.open.copy():
+            self.inherited.add(claim)
+            if claim in self.dropped or not claim.context.driver.traits.survives_fork:
+                self.remove(claim)
 
 
 table = Claims()

@@ -8,6 +8,7 @@ import pytest
 import dnnl_mem as dm
 from dnnl_mem.runtime import claims
 from tests.helpers import assert_same, every_kind
+from tests.support import run_python
 
 PARTS = {
     "whole": (lambda view, **how: view.map(**how), ...),
@@ -79,3 +80,22 @@ def test_a_failed_write_back_is_made_again(sim, sim_engine):
     with pytest.warns(dm.UnmappedWarning):
         del mapping
     assert view.download().tolist() == [0, 7, 2, 3]
+
+
+def test_a_forked_child_leaves_the_edits_to_its_parent():
+    result = run_python("""
+        import os, dnnl_mem as dm
+        view = dm.Engine("cpu").allocate(32, shareable=True).view(float, (2, 2))
+        mapping, (unmapped, tell) = view.map_rows([0]), os.pipe()
+        mapping.array[:] = 1
+        if not os.fork():
+            os.read(unmapped, 1)
+            del mapping
+            os._exit(len(view.engine.map_manager.mappings()))
+        mapping.array[:] = 2
+        mapping.unmap()
+        os.write(tell, b".")
+        print(os.wait()[1], view.download()[0].tolist())
+    """)
+    assert result.stdout == "0 [2.0, 2.0]\n", result.stderr
+    assert "UnmappedWarning" not in result.stderr
