@@ -15,7 +15,7 @@ from dnnl_mem.core.state import Core, check_alive, core_of
 from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
-from dnnl_mem.layout.host import Array, Indices
+from dnnl_mem.layout.host import Array, Indices, keeping_packing
 from dnnl_mem.layout.indices import check_rows, refuse_repeats
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import Mapping
@@ -195,7 +195,7 @@ class TensorView(Exchangeable):
         else:
             queue = queue_after(core, stream, after)
         if out is None:
-            out = new_array(region.shape, dtypes.native(region.dtype))
+            out = keeping_packing(new_array(region.shape, dtypes.native(region.dtype)))
         elif isinstance(out, Exchangeable):
             raise TypeError("out must be a NumPy array or a buffer; for a storage or view, use stream.copy()")
         copying.download(core, queue, out, region, True, "out", after)

@@ -22,7 +22,7 @@ from dnnl_mem.drivers.base import Direction, Driver, Walk
 from dnnl_mem.layout import walks
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, ghost, in_memory_order, packed_strides, reach
-from dnnl_mem.layout.host import Array, address_of, move
+from dnnl_mem.layout.host import Array, address_of, keeping_packing, move
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.chunks import Chunk
@@ -66,7 +66,7 @@ class Source(NamedTuple):
 
     def read(self, dtype: DType) -> Array:
         """Read them into a new array on this thread."""
-        array = new_array(self.shape, dtype)
+        array = keeping_packing(new_array(self.shape, dtype))
         self.read_to(address_of(array), _SCRATCH_BYTES)
         return array
 

@@ -14,7 +14,6 @@ Invariants:
 from __future__ import annotations
 
 import itertools
-import mmap
 import operator
 import threading
 from collections import defaultdict, deque
@@ -22,8 +21,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from queue import SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from dnnl_mem.checkpoint.output import Output
 from dnnl_mem.checkpoint.tensors import FileTensor
@@ -38,6 +35,7 @@ from dnnl_mem.pool.policy import MIB
 from dnnl_mem.runtime import ordering
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.chunks import Chunk
+from dnnl_mem.transfer.pipeline import new_scratch
 from dnnl_mem.transfer.workers import Workers
 
 _OnHost = Array | FileTensor
@@ -223,7 +221,7 @@ def _copy_array(buffer: Array, address: int, array: Array, start: int, end: int)
 
 def _in_turn(output: Output, todo: deque[_Window[_Tensor]], size: int, report: _Report) -> None:
     """Take windows through one buffer until none is left. Other threads may take some too."""
-    buffer = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+    buffer = new_scratch(size)
     while True:
         try:
             window = todo.popleft()

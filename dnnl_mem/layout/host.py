@@ -99,6 +99,9 @@ def as_array(data: object, name: str) -> tuple[Array, bool]:
         if type(data) is not np.ndarray and _is_masked(data):
             raise InvalidArgumentError(f"{name} has masked elements, which memory cannot hold; use filled()")
         array, typed = np.asarray(data), True
+        if array.dtype.metadata and dtypes.packing_of(array.dtype) and not _is_over_ours(array):
+            # NumPy hands a dtype's metadata on to what it computes, such as elements that it has unpacked.
+            array = array.view(np.uint8)
         if isinstance(data, np.generic):
             array.setflags(write=False)
     else:
@@ -129,6 +132,19 @@ def converted(data: object) -> Array:
 def _not_host_data(data: object, name: str) -> TypeError:
     advice = "; take a framework's tensor with engine.from_dlpack()" if hasattr(data, "__dlpack__") else ""
     return TypeError(f"{name} must be a NumPy array or a buffer, not {type(data).__name__}{advice}")
+
+
+def keeping_packing(array: Array) -> Array:
+    """A new array of ours, with a base by which `as_array` can tell it from NumPy's results if need be."""
+    if array.dtype.metadata and dtypes.packing_of(array.dtype):
+        return array_at(address_of(array), array.dtype, array.shape, owner=array)
+    return array
+
+
+def _is_over_ours(array: object) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return hasattr(array, "__array_interface__")
 
 
 def _is_masked(array: object) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import pickle
 
 import numpy as np
 import pytest
@@ -56,13 +55,12 @@ def loaded(engine, tensor):
 
 def mapped(engine, tensor):
     with loaded(engine, tensor).map(access="read") as array:
-        return array.copy()
+        return engine.upload(array)
 
 
 WAYS = {
     "opened": lambda engine, tensor: tensor,
     "read": lambda engine, tensor: np.asarray(tensor),
-    "pickled": lambda engine, tensor: pickle.loads(pickle.dumps(np.asarray(tensor))),
     "loaded": loaded,
     "loaded in place": lambda engine, tensor: engine.load_safetensors(
         {"t": tensor}, into={"t": engine.empty(tensor.shape, tensor.dtype)}
@@ -111,6 +109,19 @@ def test_bytes_that_cut_through_elements_are_never_saved_as_f6(engine, checkpoin
             resaved({"t": part})
         assert resaved({"t": part.view("uint8")}) == resaved({"t": tensor[key]})
     assert resaved({"t": tensor[key]})["t"][0] == "U8"
+
+
+@pytest.mark.parametrize("name", ["four", "six"])
+def test_what_numpy_computes_from_them_is_plain_bytes(engine, checkpoint, resaved, name):
+    low = loaded(engine, checkpoint[name]).download() & 15
+    for tensor in (low, low[:], engine.upload(low)):
+        assert resaved({"t": tensor}) == {"t": ("U8", list(low.shape), low.tobytes())}
+
+
+def test_edits_in_place_keep_the_type(engine, checkpoint, resaved):
+    array = loaded(engine, checkpoint["four"]).download()
+    array ^= 0x88
+    assert resaved({"t": array}) == {"t": ("F4", [4, 12], array.tobytes())}
 
 
 def test_they_are_plain_bytes_to_everything_but_each_other(engine, checkpoint):

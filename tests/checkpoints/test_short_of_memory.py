@@ -1,4 +1,4 @@
-"""Loads with little address space left."""
+"""Loads and saves with little address space left."""
 
 import numpy as np
 import pytest
@@ -43,6 +43,15 @@ CASES = {
     with pytest.raises(dm.OutOfMemoryError, match="host memory"):
         np.asarray(checkpoint["large"][: 8 << 20], "f8")
     """,
+    "caches give way to a save": """
+    save = lambda: dm.save_safetensors(PATH + "3", {"t": np.arange(4)})
+    engine.allocate(258 << 20)
+    leave(2)
+    save()
+    leave(2)
+    with pytest.raises(dm.OutOfMemoryError, match="host memory"):
+        save()
+    """,
     "the file takes no address space": """
     leave(70)
     np.asarray(checkpoint["large"][: 1 << 20])
@@ -67,6 +76,6 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_load_fits_or_raises_out_of_memory(file, case):
+def test_it_fits_or_raises_out_of_memory(file, case):
     result = run_python((PRELUDE + CASES[case]).replace("PATH", repr(str(file))))
     assert (result.returncode, result.stderr) == (0, "")
