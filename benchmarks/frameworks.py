@@ -66,6 +66,7 @@ def loader(engine):
     sources["ordinary"] = np.ones(64 * MIB, np.uint8)
 
     def compute():
+        torch.cuda.set_device(matrix.device)
         for _ in range(200):
             matrix @ matrix
         torch.cuda.current_stream().synchronize()

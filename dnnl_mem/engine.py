@@ -250,7 +250,8 @@ class Engine(EngineHandle, Unique):
         vouched = _checks.flag(host_accessible, "host_accessible")
         if nbytes is not None:
             start, nbytes = _checks.handle(address, "address"), _checks.size(nbytes, "nbytes")
-            return bind(self, core.addresses.wrap(start, nbytes, owner, vouched, tensor=owner))
+            read_only = frameworks.is_immutable(owner)
+            return bind(self, core.addresses.wrap(start, nbytes, owner, vouched, read_only, tensor=owner))
         if isinstance(address, int | np.integer):
             raise TypeError("wrapping an address needs its size: wrap(address, nbytes)")
         array = host.contiguous(address, "wrap")

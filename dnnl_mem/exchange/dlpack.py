@@ -198,7 +198,7 @@ def _receive(core: Core, x: Any, queue: Queue) -> tuple[Received, bool, bool]:
 
 def _require_own_bytes(x: Any) -> None:
     """A torch tensor may wrap others, or leave a negation or conjugation undone. DLPack cannot say so."""
-    if not frameworks.has_bytes(x):
+    if frameworks.is_wrapper(x):
         raise ExchangeError(
             f"this {type(x).__name__} has no bytes of its own; import the plain tensor that it wraps, as a "
             "DTensor's to_local() gives it"

@@ -116,10 +116,12 @@ def _find_jax(frameworks: Frameworks, bridge: Any, _: object) -> Queue:
 def _wait_for_jax(bridge: Any) -> None:
     for backend in () if _jax_was_inherited else list(bridge._backends.values()):
         for array in backend.live_arrays():
-            # A failed computation has ended too, and its error is for whoever asks for its result.
-            with contextlib.suppress(RuntimeError):
+            try:
                 if not (array.is_ready() or _wait_unless_stuck(array)):
                     return
+            except RuntimeError:
+                # A failed computation has ended too, and its error is for whoever asks for its result.
+                continue
 
 
 def _wait_unless_stuck(array: Any) -> bool:
@@ -221,14 +223,15 @@ def is_immutable(tensor: object) -> bool:
     return type(tensor).__module__.partition(".")[0] in _IMMUTABLE
 
 
-def has_bytes(tensor: Any) -> bool:
-    """Whether a torch tensor is not a mere wrapper, whose storage has a size and no address."""
+def is_wrapper(tensor: Any) -> bool:
+    """Whether a torch tensor merely wraps others, so that its storage has a size and no address."""
     try:
         storage = tensor.untyped_storage()
-        return storage.device.type != "meta" and bool(storage.data_ptr() or not storage.nbytes())
-    except RuntimeError:
+    except (AttributeError, NotImplementedError):
         return False
-    except AttributeError:
+    try:
+        return not tensor.is_meta and bool(storage.nbytes() and not storage.data_ptr())
+    except RuntimeError:
         return True
 
 

@@ -207,6 +207,12 @@ def test_a_wrapper_with_no_bytes_is_refused(engine, offset):
         engine.from_dlpack(Wrapper(offset))
 
 
+@pytest.mark.parametrize("make", [lambda t: t.to("meta"), torch.Tensor.to_sparse])
+def test_a_tensor_that_wraps_nothing_is_not_told_to_unwrap(engine, make):
+    with pytest.raises((BufferError, ValueError), match=r"(?i)meta|strided"):
+        engine.from_dlpack(make(torch.ones(2, 2)))
+
+
 def test_a_dtensor_is_refused_and_its_local_part_taken():
     result = run_python("""
         import pytest, torch, dnnl_mem as dm
