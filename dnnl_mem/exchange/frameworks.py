@@ -227,10 +227,10 @@ def is_wrapper(tensor: Any) -> bool:
     """Whether a torch tensor merely wraps others, so that its storage has a size and no address."""
     try:
         storage = tensor.untyped_storage()
+        return storage.device.type != "meta" and bool(storage.nbytes() and not storage.data_ptr())
     except (AttributeError, NotImplementedError):
+        # It is not torch's, or has no storage at all, as a sparse one. Its own `__dlpack__` says so.
         return False
-    try:
-        return not tensor.is_meta and bool(storage.nbytes() and not storage.data_ptr())
     except RuntimeError:
         return True
 

@@ -69,16 +69,13 @@ class CudaCapture(Capture):
         return self.test_for(stream)
 
     def idle_test(self, stream: int) -> Callable[[], bool]:
-        is_capturing, exchange_mode, is_current = (
-            self._is_capturing,
-            bind_exchange_mode(),
-            self._context.is_current,
-        )
+        is_capturing, exchange_mode, context = self._is_capturing, bind_exchange_mode(), self._context
         query, handle, state = self._cuda.unchecked("cuStreamQuery"), c_void_p(stream), c_int()
         answer, knows_context = byref(state), stream > bindings.CU_STREAM_PER_THREAD
 
         def is_idle() -> bool:
-            if not (knows_context or is_current()) or is_capturing(handle, answer) or state.value:
+            bare = knows_context or context.is_current() or context.stay_current()
+            if not bare or is_capturing(handle, answer) or state.value:
                 return False
             # `relaxed`, inlined for speed: every map asks.
             mode = c_int(RELAXED)

@@ -274,6 +274,14 @@ def test_memory_that_no_framework_has_does_not_wait(engine, theirs, current, kin
             assert theirs.is_busy(), name
 
 
+@only_torch
+def test_a_thread_with_no_context_finds_the_default_stream_idle_at_once(engine, theirs):
+    default = engine._open_core().frameworks.current()[0]
+    default.wait()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(default.is_quiet).result()
+
+
 def test_maps_go_without_staging_rather_than_wait(theirs):
     with dm.Engine("cuda:0", staging_limit=8 * MIB) as engine:
         storage = engine.allocate(MIB)
