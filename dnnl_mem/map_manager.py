@@ -117,9 +117,8 @@ class _Map(Claim):
             lease, image, queue = self.lease, self.image, self.queue
             if self.watch is None or lease is None or queue is None:
                 return True
-            origin, core = lease.origin, core_of(lease)
-            wanted = write_back and self.writing
-            arrived = not wanted or origin.movable is None or origin.movable.in_place()
+            core, wanted = core_of(lease), write_back and self.writing
+            arrived = not (wanted and lease.origin.has_moved())
             if wanted and arrived and image is not None:
                 self._write_back(core, lease, queue, image)
             else:
@@ -325,8 +324,7 @@ class MapManager(Unique):
             if not nbytes:
                 pass
             elif origin.maps_directly and (region is None or region.rows is None):
-                ordering.wait_for_others(lease, queue, writing)
-                queue.wait()
+                ordering.wait_for_users(lease, queue, writing)
                 if region is not None:
                     address, strides = region.address, region.strides
                 if (checker := core.driver.checker) is not None:
@@ -424,11 +422,11 @@ def _dropped(state: _Map, _: object, finalizing: Callable[[], bool] = sys.is_fin
     """The last array of an open map has died."""
     if finalizing() or state.watch is None:
         return
-    what, context, lease = str(state), state.context, state.lease
-    is_lost = lease is not None and lease.origin.movable is not None and not lease.origin.movable.in_place()
     if state in claims.table.inherited:
         claims.table.remove(state)
         return
+    what, context, lease = str(state), state.context, state.lease
+    is_lost = lease is not None and lease.origin.has_moved()
     try:
         if state.image is None or not state.writing or not is_within("dnnl_mem", skip=1):
             release(state.finish)

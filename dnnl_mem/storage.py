@@ -146,7 +146,7 @@ class MemoryStorage(Exchangeable):
         if self._engine._map_manager._is_mapped(span):
             raise MapError("cannot set the data handle of a storage while it is mapped; unmap it first")
         origin = lease.origin
-        moved = origin.movable is not None and not origin.movable.in_place()
+        moved = origin.has_moved()
         if not moved:
             check_alive(lease)
         if moved or not (address and lease.block.contains(address, max(nbytes, 1))):

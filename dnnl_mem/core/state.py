@@ -123,7 +123,7 @@ def check_alive(lease: Lease) -> None:
             "the garbage collector has released this memory: it was part of a reference cycle, and is being "
             "used from a __del__ method; finish with it before it becomes garbage"
         )
-    if (movable := lease.origin.movable) is not None and not movable.in_place():
+    if lease.origin.has_moved():
         raise InvalidArgumentError(
             f"the tensor that owned the memory at {lease.block.address:#x} has moved its bytes, as "
             "share_memory_(), resize_() and sending it to a worker do; import the tensor again"

@@ -78,12 +78,12 @@ def export(
                 "on misaligned ones; pass copy=True"
             )
         if read_only and not versioned:
-            read_only = not frameworks.consumer_only_reads()
-        if read_only and not versioned:
-            raise ExchangeError(
-                "this memory is read-only, which DLPack can say only from version 1.0; pass "
-                "max_version=(1, 0), or export a copy"
-            )
+            if not frameworks.consumer_only_reads():
+                raise ExchangeError(
+                    "this memory is read-only, which DLPack can say only from version 1.0; pass "
+                    "max_version=(1, 0), or export a copy"
+                )
+            read_only = False
 
     if copied and not on_device:
         array = new_array(region.shape, dtype)

@@ -163,6 +163,10 @@ class Origin:
             kind is not _SHARED or context.driver.traits.shared_maps_directly
         )
 
+    def has_moved(self) -> bool:
+        """Whether the owner of borrowed memory has moved its bytes, or freed them."""
+        return self.movable is not None and not self.movable.in_place()
+
 
 class Lease:
     """One use of a block, until the last reference dies. It has no `__init__`, to be quick to make."""

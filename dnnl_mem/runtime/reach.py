@@ -125,13 +125,11 @@ def share(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...] = ()) 
     """Note that a framework may have the memory as a tensor, and use it on `queues` as well."""
     if (frameworks.possible or queues) and lease.origin.kind is not _PAGEABLE:
         queues = frameworks.current() + queues
-        each: Lease | None = lease
-        while each is not None:
+        for each in with_bases(lease):
             reach = each.block.reach or _open(frameworks, each.block)
             reach.shared = True
             if queues is not reach.noted:
                 reach.note(queues)
-            each = each.origin.base
 
 
 def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder: object) -> bool:
@@ -140,8 +138,7 @@ def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder
     A framework that only reads may have it for as long as `holder` lives, unless that is `None`.
     """
     on_device = frameworks.possible and lease.origin.kind is not _PAGEABLE
-    each: Lease | None = lease if on_device or holder is not None else None
-    while each is not None:
+    for each in with_bases(lease) if on_device or holder is not None else ():
         reach = each.block.reach or _open(frameworks, each.block)
         reach.lent |= on_device
         if on_device and queues and queues is not reach.noted:
@@ -150,7 +147,6 @@ def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder
             with _lock:
                 reach.exports = Roster() if reach.exports is None else reach.exports
             reach.exports.add(holder)
-        each = each.origin.base
     return on_device
 
 
@@ -207,12 +203,11 @@ def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue | 
         return [_HOST] if any(map(_may_migrate, leases)) else []
     done: list[_Leader] = [queue]
     followers: list[Queue | _Host] = []
-    for lease in leases:
-        each: Lease | None = lease
-        while each is not None:
+    for index, lease in enumerate(leases):
+        for each in with_bases(lease):
             if (reach := each.block.reach) is not None:
                 current = reach.frameworks.current() if reach.shared else ()
-                for leader in reach.leaders(current, written > 0):
+                for leader in reach.leaders(current, index < written):
                     if leader not in done:
                         done.append(leader)
                         leader.lead(queue.handle, queue.context.driver)
@@ -221,8 +216,6 @@ def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue | 
                             followers.append(leader)
                 if reach.on_host:
                     followers.append(_HOST)
-            each = each.origin.base
-        written -= 1
     return followers
 
 
