@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dnnl_mem import _checks
+from dnnl_mem import _checks, _os
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core.handles import EngineHandle, queue_of
 from dnnl_mem.core.state import Core
@@ -29,7 +29,7 @@ from dnnl_mem.pool.pools import Observer, Pools
 from dnnl_mem.pool.report import BlockInfo, CallSites, Stats
 from dnnl_mem.pool.state import PoolState, Shortcuts, pool_of
 from dnnl_mem.pool.tracing import Timeline
-from dnnl_mem.runtime import backlog, fork, ordering
+from dnnl_mem.runtime import backlog, ordering
 from dnnl_mem.runtime.lease import Span
 from dnnl_mem.storage import MemoryStorage, bind
 from dnnl_mem.stream import Stream
@@ -106,6 +106,20 @@ class Engine(EngineHandle, Unique):
         engine = cls.__new__(cls)
         module = registry.load(backend.strip().lower())
         engine._start(module.adopt_device(context, device, driver), _DEFAULT_STAGING_LIMIT, owner)
+        return engine
+
+    @classmethod
+    def from_stream(cls, stream: object) -> Engine:
+        """A new engine on the device of a framework's stream, which becomes its service stream.
+
+        `stream` is PyTorch's, on CUDA or XPU, or CuPy's. The caller owns the engine, and the engine keeps the
+        stream alive. Does not block. Where an XPU stream has no one command list to borrow, the service
+        stream is our own, and the two wait for each other on the host.
+        """
+        driver, handle = frameworks.open_device_of(stream)
+        engine = cls.__new__(cls)
+        engine._start(driver, _DEFAULT_STAGING_LIMIT, stream)
+        engine._serve_on(handle, stream)
         return engine
 
     @property
@@ -439,7 +453,7 @@ class Engine(EngineHandle, Unique):
         self._service = lambda: None
         self._shortcuts = core.pools.shortcuts
         self._shut_down = core.context.finalize(self, _shut_down, core.pools, core.mover)
-        fork.watch(self)
+        _os.watch_forks(self)
 
     def _bind(self, span: Span) -> MemoryStorage:
         return bind(self, span)

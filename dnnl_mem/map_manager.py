@@ -42,7 +42,7 @@ from dnnl_mem.runtime import claims, cleanup, ordering, reach
 from dnnl_mem.runtime.caller import is_within
 from dnnl_mem.runtime.claims import Claim, Footprint
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.lease import Lease, Span
+from dnnl_mem.runtime.lease import Lease, Span, check_awake
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.staging import note_readers
 
@@ -316,7 +316,10 @@ class MapManager(Unique):
         strides, downloading, copied_on = None, False, None if access == "discard" else queue
         idle: list[Queue] = []
         try:
-            core.claims.add(state)
+            core.claims.finish_dropped()
+            with core.claims.lock:
+                core.claims.add(state)
+                check_awake(lease)
             if after is not None:
                 after.wait()
                 lease = bypass(lease, queue)

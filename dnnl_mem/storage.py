@@ -232,6 +232,30 @@ class MemoryStorage(Exchangeable):
         check_awake(lease)
         ordering.declare(queue_of(core_of(lease), stream), lease)
 
+    def give_to_allocator(self) -> None:
+        """Declare that a framework's allocator divides this allocation, and uses its parts on any stream.
+
+        Blocks until the work on the memory has ended. The caller keeps the storage for as long as the
+        allocator has it, and after its drop the memory is reused only once the whole device has been idle.
+        From now on, wrapping or importing a part borrows it from the tensor that lies there.
+        """
+        core, region = self._locate()
+        handover.to_framework_pool(core, region.lease)
+        region.lease.block.mark_noted()
+        region.lease.block.suballocated = True
+
+    def keep_during_sleep(self, ranges: Callable[[], list[tuple[int, int]]]) -> None:
+        """Have even `Pool.sleep(keep=False)` save some of this allocation's bytes. Does not block.
+
+        Each such sleep calls `ranges` for their start and end addresses, which must be in order and must not
+        overlap. Addresses outside the allocation are ignored. It must not refer to this storage.
+        """
+        if not callable(ranges):
+            raise TypeError(f"ranges must be callable, not {type(ranges).__name__}")
+        block = self._bound()[0].block
+        block.mark_noted()
+        block.always_kept = ranges
+
     def export_ipc(self) -> IpcHandle:
         """A picklable handle that `Engine.open_ipc` opens in another process of the same user.
 
@@ -288,19 +312,6 @@ class MemoryStorage(Exchangeable):
         if span is None:
             self._refuse()
         return core_of(span[0]), Region.of_bytes(span)
-
-    def _suballocate(self) -> None:
-        """Hand the memory, idle, to a framework's pool, which uses its parts on unknown streams."""
-        core, region = self._locate()
-        handover.to_framework_pool(core, region.lease)
-        region.lease.block.mark_noted()
-        region.lease.block.suballocated = True
-
-    def _always_keep(self, ranges: Callable[[], list[tuple[int, int]]]) -> None:
-        """Have `sleep(keep=False)` save what `ranges` then gives of this allocation's addresses."""
-        block = self._bound()[0].block
-        block.mark_noted()
-        block.always_kept = ranges
 
     def _sibling(self, span: Span) -> MemoryStorage:
         return bind(self._engine, span)

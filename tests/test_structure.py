@@ -21,7 +21,7 @@ LAYERS = [
     ("pool",),
     ("runtime", "_checks"),
     ("drivers",),
-    ("errors",),
+    ("errors", "_os", "_interrupts"),
 ]
 VENDORS = ("level_zero", "cuda", "ascend", "cpu", "sim")
 SOURCES = {
@@ -43,8 +43,6 @@ PROTOCOLS = {
     "__cuda_stream__",
     "system.posix_acl_access",
 }
-# What a front end needs and the public API does not offer.
-HOOKS = {"_serve_on", "_suballocate", "_always_keep"}
 
 
 def nodes_that_run(node):
@@ -106,7 +104,7 @@ def test_annotations_point_down_too():
 
 def test_the_top_level_is_the_api():
     files = {path.stem for path in (ROOT / "dnnl_mem").glob("*.py")}
-    assert files == {*LAYERS[1], "testing", "errors", "_checks", "__init__", "__main__"}
+    assert files == {*LAYERS[1], "testing", "errors", "_checks", "_os", "_interrupts", "__init__", "__main__"}
     assert {name for name in SOURCES if re.match(r"interop\.[a-z]", name)} == {
         "interop.torch",
         "interop.cupy",
@@ -116,13 +114,13 @@ def test_the_top_level_is_the_api():
 @pytest.mark.parametrize("module", [name for name in SOURCES if name.startswith("interop.")])
 def test_the_framework_modules_stand_on_the_public_api(module):
     # Only a driver can read a SYCL queue, or set CUDA's capture mode.
-    drivers = {"interop.torch": {"drivers.level_zero.sycl"}, "interop._mem_pool": {"drivers.cuda.context"}}
+    drivers = {"interop._mem_pool": {"drivers.cuda.context"}}
     allowed = drivers.get(module, set())
     assert {name for name in imports_of(module, ast.walk) if not name.startswith("interop.")} == allowed
     private = re.findall(
         r"\b(?:dm|engine|stream|storage|segment|view|pool|null)\.(_(?!_)\w+)", SOURCES[module].read_text()
     )
-    assert set(private) - {"_end", "_cdata"} <= HOOKS  # Those two are of torch objects.
+    assert set(private) <= {"_end", "_cdata"}  # Those two are of torch objects.
 
 
 def test_queues_know_no_lease_and_placement_sees_only_integers():

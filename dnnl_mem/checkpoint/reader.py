@@ -23,12 +23,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVarTuple
 
+from dnnl_mem import _os
 from dnnl_mem.checkpoint.descriptors import closer, is_spare, open_into, through_proc
 from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame
 from dnnl_mem.checkpoint.page_cache import SECTOR, PageCache, is_streamed
 from dnnl_mem.drivers.base import Unique
 from dnnl_mem.layout.host import Array, address_of, bytes_at
-from dnnl_mem.runtime import fork
 
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -110,7 +110,7 @@ class Reader(Unique):
         if self.is_streamed:
             # Linux cuts a read into small ones, and those of several threads would alternate.
             self._turn = threading.RLock()
-            fork.watch(self)
+            _os.watch_forks(self)
 
     def __enter__(self) -> Self:
         return self

@@ -19,11 +19,11 @@ from functools import partial
 
 import attrs
 
+from dnnl_mem._interrupts import if_free
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.pool.arena import round_up
 from dnnl_mem.runtime import cleanup
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.locks import if_free
 
 
 @attrs.define(eq=False)

@@ -54,7 +54,9 @@ def wake(core: Core | None, pool: PoolState) -> None:
 def _sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
     if pool.kept is None:
         try:
-            claims.table.between_maps(partial(_shut, pool))
+            claims.table.finish_dropped()
+            with claims.table.lock:
+                _shut(pool, [each.lease for each in claims.table.open.copy() if each.lease])
             visits.wait_for(pool.door)
             for heap in pool.device_heaps():
                 ordering.wait_for_all(heap.leases(), heap.users())

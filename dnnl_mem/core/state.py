@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from operator import attrgetter
 
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.core.addresses import Addresses
 from dnnl_mem.drivers.base import Driver, Kind, Priority
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, MapError
@@ -17,7 +18,6 @@ from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.frameworks import Framework, Frameworks
 from dnnl_mem.runtime.lease import Holder, Lease, Span, check_awake
 from dnnl_mem.runtime.queue import Queue, Queues, UnknownQueues
-from dnnl_mem.runtime.roster import Roster
 from dnnl_mem.transfer.mover import Mover
 from dnnl_mem.transfer.staging import Staging
 
@@ -40,7 +40,7 @@ class Core:
         self.read_only_pool = self.pools.create(Settings(device_read_only=True), "device-read-only pool")
         self.mover = Mover(self.queues, Staging(self.context, staging_limit, self.pools.staging_heaps))
         self.claims = claims.table
-        self.holders: Roster[Holder] = Roster()
+        self.holders: WeakList[Holder] = WeakList()
         self.addresses = Addresses(self.pools, self.service, self.frameworks, self)
 
     @cached_property

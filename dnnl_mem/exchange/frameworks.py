@@ -161,6 +161,25 @@ def known_on(driver: Driver) -> list[Framework]:
     return [*by_backend.get(driver.info.backend, []), jax]
 
 
+def open_device_of(stream: Any) -> tuple[Driver, int | None]:
+    """A driver in the context of a framework's stream, and the stream's native handle if it has just one."""
+    if hasattr(stream, "sycl_queue"):
+        with importing.lock:
+            from dnnl_mem.drivers.level_zero import sycl
+
+        context, device, handle = sycl.native_queue(stream.sycl_queue)
+        return registry.load("level_zero").adopt_device(context, device, None), handle
+    if hasattr(stream, "cuda_stream"):
+        index, handle = stream.device_index, stream.cuda_stream
+    elif hasattr(stream, "device_id") and hasattr(stream, "ptr"):
+        # CuPy's default stream is that of whichever device is current.
+        index = stream.device_id if stream.device_id >= 0 else sys.modules["cupy"].cuda.runtime.getDevice()
+        handle = stream.ptr
+    else:
+        raise TypeError(f"stream must be a stream of PyTorch or CuPy, not {type(stream).__name__}")
+    return registry.open_device(f"cuda:{index}", None), handle
+
+
 def _queue_of(frameworks: Frameworks, queue: Any, device_module: Any = None) -> Queue | None:
     """Ours for a framework's queue object, such as `dpctl.SyclQueue` or `torch.xpu.Stream`, if it is one."""
     if (wait := getattr(queue, "synchronize", None) or getattr(queue, "wait", None)) is None:

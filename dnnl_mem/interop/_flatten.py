@@ -81,7 +81,7 @@ def flatten_module(
         storage = engine.allocate(
             packing.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
         )
-        storage._always_keep(_unsaved(module, tensors, sources, packing, storage.data_handle).copy)
+        storage.keep_during_sleep(_unsaved(module, tensors, sources, packing, storage.data_handle).copy)
         engine.service_stream.fill(storage, 0)
         target = _as_torch_storage(storage, cuda)
         _check_change_of_device(module, tensors, target.device)

@@ -150,8 +150,8 @@ class _Supplier:
             home = dm.Stream(engine) if captured.native == engine.service_stream.native else None
         segment = engine.allocate(nbytes, alignment=ALIGNMENT, stream=home, pool=pool, tag="torch")
         # torch counts on what cudaMalloc and cudaFree do: the memory is idle, and a free waits for all work.
-        segment._suballocate()
-        segment._always_keep(unsaved_addresses)
+        segment.give_to_allocator()
+        segment.keep_during_sleep(unsaved_addresses)
         self._latest[threading.get_ident()] = address = segment.data_handle
         self.segments[address] = segment
         return address

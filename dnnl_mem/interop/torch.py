@@ -28,23 +28,12 @@ def attach(device: torch.device | str | int | None = None) -> tuple[dm.Engine, d
     if chosen.type == "cpu":
         engine = dm.Engine("cpu")
     elif chosen.type == "cuda" and torch.version.cuda:
-        current = torch.cuda.current_stream(chosen)
-        engine = dm.Engine(f"cuda:{current.device_index}")
-        engine._serve_on(current.cuda_stream, current)
+        engine = dm.Engine.from_stream(torch.cuda.current_stream(chosen))
     elif chosen.type == "xpu" and getattr(torch.version, "xpu", None):
-        engine = _engine_on_xpu(torch.xpu.current_stream(chosen))
+        engine = dm.Engine.from_stream(torch.xpu.current_stream(chosen))
     else:
         raise dm.UnsupportedError(
             f"cannot attach to {chosen} in torch {torch.__version__}: that takes the CPU, or a build for "
             "CUDA or XPU; create an Engine, exchange tensors by DLPack, and synchronize torch before each map"
         )
     return engine, engine.service_stream
-
-
-def _engine_on_xpu(current: torch.xpu.Stream) -> dm.Engine:
-    from dnnl_mem.drivers.level_zero import sycl
-
-    context, device, commands = sycl.native_queue(current.sycl_queue)
-    engine = dm.Engine.from_native("level_zero", context=context, device=device, owner=current)
-    engine._serve_on(commands, current)
-    return engine

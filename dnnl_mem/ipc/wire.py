@@ -21,10 +21,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DriverError, Error, InvalidArgumentError, UnsupportedError
 from dnnl_mem.ipc.handle import ID_BYTES
-from dnnl_mem.runtime import fork
 
 OPEN, RELEASE = 1, 2
 REQUEST = struct.Struct(f"<BQq{ID_BYTES}s{ID_BYTES}s")
@@ -51,7 +51,7 @@ class Socket(socket.socket):
 
     def __init__(self, descriptor: int | None = None) -> None:
         super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, descriptor)
-        fork.watch(self)
+        _os.watch_forks(self)
         self.setblocking(False)
 
     def peer_is_us(self) -> bool:

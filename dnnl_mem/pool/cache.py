@@ -6,6 +6,7 @@ has passed they may serve any queue. So memory moves between queues that are nev
 
 from __future__ import annotations
 
+from dnnl_mem._interrupts import results_of
 from dnnl_mem.pool.arena import Arena
 from dnnl_mem.pool.placement import Place, Placement, Range
 from dnnl_mem.runtime.backlog import Fence
@@ -35,8 +36,7 @@ class Cache:
         # How many of the heap's blocks were allocated on it.
         self.blocks = 0
         self.returned: dict[Block, object] = {}
-        # Popping through a `for` leaves no gap before the block has a name, in which Ctrl-C could lose it.
-        self.pop_returned = iter(self.returned.popitem, None)
+        self.pop_returned = results_of(self.returned.popitem)
         self.forget()
 
     def forget(self) -> None:

@@ -18,7 +18,6 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-import threading
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
@@ -27,6 +26,8 @@ from itertools import islice, repeat
 from typing import NamedTuple, TypeVar
 from weakref import ref
 
+from dnnl_mem import _os
+from dnnl_mem._interrupts import if_free
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.errors import DeviceLostError, Error, OutOfMemoryError
 from dnnl_mem.pool.cache import Cache
@@ -35,9 +36,8 @@ from dnnl_mem.pool.policy import GRANULE, MIB, Policy, Provider
 from dnnl_mem.pool.reuse import Reuse
 from dnnl_mem.pool.segments import DEDICATED
 from dnnl_mem.pool.shortage import NotYourTurnError
-from dnnl_mem.runtime import backlog, cleanup, fork
+from dnnl_mem.runtime import backlog, cleanup
 from dnnl_mem.runtime.lease import Block, Lease, Origin
-from dnnl_mem.runtime.locks import if_free
 from dnnl_mem.runtime.ordering import busy_guests, end_use
 from dnnl_mem.runtime.queue import Queue
 
@@ -80,11 +80,11 @@ class Heap:
         self._starts: list[int] | None = None
         self._parked: dict[Block, Cache] = {}
         self._requested = self._carved = self._peak = 0
-        self._lock = threading.RLock()
+        self._lock = _os.new_lock()
         self._busy = self._dirty = False
         self._acts_on_free = policy.acts_on_free
         cleanup.when_dead(self.context, self, partial(_destroy, self._blocks, self._reuse))
-        fork.watch(self)
+        _os.watch_forks(self)
 
     def open_cache(self, queue: Queue | None) -> Cache:
         cache = Cache(queue)
@@ -413,7 +413,6 @@ class Heap:
         self._reuse.rebuild([(address, blocks[address][0].size) for address in sorted(blocks)])
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
         self._busy = False
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import OutOfMemoryError
 from dnnl_mem.pool.shortage import Shortage
-from dnnl_mem.runtime import fork
 
 
 class LimitError(OutOfMemoryError):
@@ -41,8 +40,7 @@ class Ledger:
         self._promised = 0
         # The bytes that are left out of `reserved`, while any are.
         self._aside: int | None = None
-        self._lock = threading.RLock()
-        fork.watch(self)
+        self._lock = _os.new_lock()
 
     def check(self, nbytes: int) -> None:
         self.shortage.check()
@@ -114,6 +112,3 @@ class Ledger:
     def _tell(self, kind: Kind) -> None:
         for observer in self.observers:
             observer(kind)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()

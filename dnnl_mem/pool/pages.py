@@ -23,11 +23,11 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import islice, takewhile
 
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.errors import OutOfMemoryError
 from dnnl_mem.pool.arena import Arena, round_up
 from dnnl_mem.pool.page_table import Page, PageTable
 from dnnl_mem.pool.policy import Defer, IsIdle, Provider
-from dnnl_mem.runtime.roster import Roster
 
 PAGED, SMALL = -2, -3
 """The size classes of blocks that lie in pages: anywhere, and among small blocks only."""
@@ -46,7 +46,7 @@ _RESERVATION_WITHOUT_TOTAL = 64 << 30
 # Each of this many heaps reserves twice the device. Thousands that did would use up the address space.
 _FULL_RESERVATIONS = 32
 
-_all_pages: Roster[Pages] = Roster()
+_all_pages: WeakList[Pages] = WeakList()
 _log = logging.getLogger("dnnl_mem.pool")
 
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DeviceLostError, OutOfMemoryError
 from dnnl_mem.pool import report, territory
@@ -26,7 +27,6 @@ from dnnl_mem.pool.tracing import Tracer
 from dnnl_mem.runtime import backlog, cleanup
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue, Queues
-from dnnl_mem.runtime.roster import Roster
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Observer(Protocol):
         """The lease has begun; or, with an `offset`, has grown from that size."""
 
 
-_engines: Roster[Pools] = Roster()
+_engines: WeakList[Pools] = WeakList()
 
 
 class Pools:
@@ -51,8 +51,8 @@ class Pools:
         self._tracer = Tracer(self.environment.trace) if self.environment.trace else None
         self.observers: list[Observer] = [self._tracer] if self._tracer and self.environment.trace > 1 else []
         self.shortcuts: Shortcuts = {}
-        self.staging_heaps: Roster[Heap] = Roster()
-        self.states: Roster[PoolState] = Roster()
+        self.staging_heaps: WeakList[Heap] = WeakList()
+        self.states: WeakList[PoolState] = WeakList()
         self._numbers = itertools.count(1)
         _engines.add(self)
 

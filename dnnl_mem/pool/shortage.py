@@ -11,9 +11,9 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from dnnl_mem import _os
+from dnnl_mem._interrupts import if_free
 from dnnl_mem.errors import OutOfMemoryError
-from dnnl_mem.runtime import fork
-from dnnl_mem.runtime.locks import if_free
 
 T = TypeVar("T")
 
@@ -35,8 +35,9 @@ class Shortage:
     """The turn to reclaim under one limit: a pool's, or a device's, which all its engines share."""
 
     def __init__(self) -> None:
-        self._after_fork()
-        fork.watch(self)
+        self._lock = _os.new_lock()
+        self._turns: dict[object, int] = {}
+        _os.watch_forks(self)
 
     @staticmethod
     def of(identity: Hashable) -> Shortage:
@@ -59,5 +60,4 @@ class Shortage:
         return (if_free(self._lock, enter, _TURN_SECONDS) or enter())[0]
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._turns: dict[object, int] = {}
+        self._turns.clear()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from dnnl_mem import _os
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.pool.environment import Environment
@@ -17,11 +18,10 @@ from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.pool.outlet import Outlet, open_outlet
 from dnnl_mem.pool.policy import TIGHT_LIMIT, UNPOOLED, Policy, Provider
 from dnnl_mem.pool.pool_heap import PoolHeap
-from dnnl_mem.runtime import fork, ordering, visits
+from dnnl_mem.runtime import ordering, visits
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Door, Lease, Origin
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.runtime.roster import Roster
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class PoolState:
         self.door = Door(name)
         # While its memory is given up, whether the blocks' bytes were kept.
         self.kept: bool | None = None
-        self.heaps: Roster[PoolHeap] = Roster()
+        self.heaps: WeakList[PoolHeap] = WeakList()
         # The user's `Pool`, while there is one.
         self.handle: Callable[[], object] = lambda: None
         self._defaults = defaults
@@ -89,9 +89,9 @@ class PoolState:
         self._active: dict[_Use, PoolHeap] = {}
         self._outlets: dict[Queue, dict[_Use, Outlet]] = {}
         self._shortcuts = shortcuts
-        self._lock = threading.RLock()
+        self._lock = _os.new_lock()
         self._changing = False
-        fork.watch(self)
+        _os.watch_forks(self)
 
     def attach(self, handle: object) -> None:
         self.handle = weakref.ref(handle)
@@ -263,7 +263,6 @@ class PoolState:
         return heap
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
         self._changing = False
 
 

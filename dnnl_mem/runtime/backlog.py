@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from dnnl_mem._interrupts import results_of
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.errors import DeviceLostError, Error
 from dnnl_mem.runtime import graphs
@@ -174,7 +175,7 @@ class Backlog:
     def _fence_postponed(self) -> None:
         # Holding a job keeps the queue from being destroyed meanwhile, so each is taken before it is fenced.
         with contextlib.suppress(IndexError):
-            for entry in iter(self.postponed.popleft, None):
+            for entry in results_of(self.postponed.popleft):
                 if self.handed_back:
                     entry[1].passed()
                     continue

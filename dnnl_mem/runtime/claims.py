@@ -12,17 +12,16 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
-import threading
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Protocol
 from weakref import WeakSet
 
+from dnnl_mem import _os
 from dnnl_mem.errors import MapError
-from dnnl_mem.runtime import fork
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.lease import Lease, check_awake
+from dnnl_mem.runtime.lease import Lease
 
 _SCAN_LIMIT = 6
 
@@ -152,7 +151,7 @@ class _Index:
 class Claims:
     """The open claims of all engines."""
 
-    __slots__ = ("__weakref__", "_added", "_closed", "_index", "_lock", "dropped", "inherited", "open")
+    __slots__ = ("__weakref__", "_added", "_closed", "_index", "dropped", "inherited", "lock", "open")
 
     def __init__(self) -> None:
         self.open: dict[Claim, None] = {}
@@ -164,8 +163,9 @@ class Claims:
         self._added = 0
         # Claims that have left `open` but not yet the index.
         self._closed: deque[Claim] = deque()
-        self._lock = threading.RLock()
-        fork.watch(self)
+        # No claim opens while this is held.
+        self.lock = _os.new_lock()
+        _os.watch_forks(self)
 
     def finish_dropped(self) -> None:
         """End the dropped maps. One that cannot be ended yet stays open, and goes on excluding others."""
@@ -173,11 +173,8 @@ class Claims:
             release(claim.finish)
 
     def add(self, claim: Claim) -> None:
-        if self.dropped:
-            self.finish_dropped()
-        with self._lock:
-            if (lease := claim.lease) is not None and lease.origin.suspect:
-                check_awake(lease)
+        """Open a claim, or raise if an open one excludes it."""
+        with self.lock:
             if self.open:
                 self.check(claim, claim.writing, "map")
             index, self._index = self._index, None
@@ -186,12 +183,6 @@ class Claims:
             if index is not None:
                 index.add(claim)
                 self._index = index if added == self._added else None
-
-    def between_maps(self, action: Callable[[list[Lease]], object]) -> None:
-        """Call `action` with the leases that are mapped, while no other map can open."""
-        self.finish_dropped()
-        with self._lock:
-            action([lease for claim in self.open.copy() if (lease := claim.lease) is not None])
 
     def remove(self, claim: Claim) -> None:
         """Finalizers may call this: it takes no lock."""
@@ -208,7 +199,7 @@ class Claims:
         """Raise if an open map excludes this access."""
         if self.dropped:
             self.finish_dropped()
-        with self._lock:
+        with self.lock:
             for claim in self.near(footprint, writing):
                 # One that another thread is closing has lost its detail, and seems larger than it was.
                 if (writing or claim.writing) and claim.overlaps(footprint) and claim in self.open:
@@ -220,7 +211,7 @@ class Claims:
     def near(self, footprint: Footprint, writing: bool) -> Iterable[Claim]:
         """Open claims, among which are all that exclude this access."""
         if len(self.open) > _SCAN_LIMIT:
-            with self._lock:
+            with self.lock:
                 index, self._index, added = self._index, None, self._added
                 if index is None:
                     self._closed.clear()
@@ -235,7 +226,6 @@ class Claims:
         return self.open.copy()
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
         # The child may lack a device's memory, and reuse its addresses.
         for claim in self.open.copy():
             self.inherited.add(claim)

@@ -12,7 +12,6 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
-import operator
 import threading
 import weakref
 from collections import deque
@@ -20,12 +19,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
+from dnnl_mem._interrupts import all_at_once, if_free, results_of
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.errors import DeviceLostError, Error
 from dnnl_mem.runtime import backlog
 from dnnl_mem.runtime.backlog import Job
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.locks import if_free
 
 Call = Callable[[], object]
 
@@ -86,8 +85,7 @@ class _Cleanup:
             self.running = False
 
     def _call_next(self) -> None:
-        # Signals are not handled between a `for` taking an item and the next call.
-        for call in iter(self.calls.popleft, None):
+        for call in results_of(self.calls.popleft):
             try:
                 call()
             except DeviceLostError:
@@ -116,7 +114,7 @@ def after(
     steps: list[Call] = [*take_over, partial(_pending.__setitem__, cleanup, None)]
     # Once it is pending, another thread's `finish` could run it, and destroy a queue that we have yet to ask.
     with cleanup.lock:
-        list(map(operator.call, steps))
+        all_at_once(steps)
         for each in waited:
             each.notify(job)
     job.passed()

@@ -15,9 +15,9 @@ import os
 import weakref
 from collections.abc import Callable
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Driver
 from dnnl_mem.errors import DeviceLostError, Error, UnsupportedError
-from dnnl_mem.runtime import fork
 
 _log = logging.getLogger("dnnl_mem")
 
@@ -53,7 +53,7 @@ class Context:
         # The engine is closed or gone, so no later call can be counted on to finish deferred cleanup.
         self.engine_closed = False
         weakref.finalize(self, _close, driver, os.getpid(), owner).atexit = False
-        fork.watch(self)
+        _os.watch_forks(self)
 
     def finalize(self, target: object, cleanup: Callable[..., object], *args: object) -> Callable[[], object]:
         """Run `cleanup(*args)` once: when `target` dies, or when the result is called."""

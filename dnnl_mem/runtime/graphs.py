@@ -9,16 +9,14 @@ Invariants:
 
 from __future__ import annotations
 
-import os
-import threading
-
+from dnnl_mem import _os
 from dnnl_mem.drivers.groups import Capture
 
 Kept = dict[int, object]
 """What one graph keeps, by `id`."""
 
 _graphs: dict[Capture, dict[int, Kept]] = {}
-_lock = threading.RLock()
+_lock = _os.new_lock()
 
 
 def keep(capture: Capture, stream: int, keepalive: object) -> bool:
@@ -50,12 +48,3 @@ def reap() -> None:
                     _graphs.pop(capture, None)
         # Finalizers run here, and may take other locks.
         dead.clear()
-
-
-def _unlock_in_child() -> None:
-    # Nothing is dropped here: its finalizers could run before their context knows of the fork.
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)

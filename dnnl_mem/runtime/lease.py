@@ -17,12 +17,12 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.runtime.roster import Roster
 
 if TYPE_CHECKING:
     from dnnl_mem.runtime.reach import Reach
@@ -185,7 +185,7 @@ class Door:
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_shut = False
-        self._guarded: Roster[Origin] = Roster()
+        self._guarded: WeakList[Origin] = WeakList()
 
     def guard(self, origin: Origin) -> None:
         origin.door = self

@@ -16,13 +16,13 @@ Invariants:
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import TypeVarTuple
 
+from dnnl_mem import _os
 from dnnl_mem.runtime import graphs, reach, visits
 from dnnl_mem.runtime.block_index import BlockIndex
 from dnnl_mem.runtime.cleanup import after
@@ -43,7 +43,7 @@ _OWNER_BYTES = 4 << 20
 _frameworks_of: Callable[[Lease], Frameworks] = attrgetter("origin.core.frameworks")
 
 _borrowed = BlockIndex()
-_opening_guest_list = threading.RLock()
+_opening_guest_list = _os.new_lock()
 
 
 class _GraphHold:
@@ -392,11 +392,3 @@ def _weight(loan: Lease) -> int:
     if origin.movable is not None:
         return origin.movable.nbytes
     return 0 if origin.owner is None and origin.lender is None else max(loan.block.nbytes, _OWNER_BYTES)
-
-
-def _unlock_in_child() -> None:
-    global _opening_guest_list
-    _opening_guest_list = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)

@@ -9,17 +9,17 @@ raises `CapturedError`. Its new work goes into a graph, which follows other queu
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from dnnl_mem import _os
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import CapturedError, Driver, Priority
-from dnnl_mem.runtime import fork, graphs
+from dnnl_mem.runtime import graphs
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, DeviceBacklog, Job, WaitedBacklog
 from dnnl_mem.runtime.cleanup import after
 from dnnl_mem.runtime.context import Context, release
-from dnnl_mem.runtime.roster import Roster
 
 # A queue that nobody waits for still lets go of what it keeps, after this many objects or bytes.
 _FENCE_OBJECTS = 64
@@ -27,7 +27,7 @@ _FENCE_BYTES = 8 << 20
 
 _Queue = TypeVar("_Queue", bound="Queue")
 
-_capturable: Roster[Queue] = Roster()
+_capturable: WeakList[Queue] = WeakList()
 
 
 class Queue:
@@ -77,9 +77,9 @@ class Queue:
         # Tells the driver, once, that a borrowed queue is no longer ours.
         self.hand_back: Callable[[], object] = lambda: None
         # Held while this queue is made a guest and its work is submitted.
-        self.lock = threading.RLock()
+        self.lock = _os.new_lock()
         self._unchecked = 0
-        fork.watch(self)
+        _os.watch_forks(self)
 
     def expose(self) -> int:
         """The native handle, for someone else."""
@@ -198,7 +198,6 @@ class Queue:
             release(backlog.add_fence)
 
     def _after_fork(self) -> None:
-        self.lock = threading.RLock()
         # An engine that still works may have this queue among the users of its memory.
         if not self.context.driver.traits.survives_fork:
             self.leave()
@@ -278,7 +277,7 @@ class Queues:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._roster: Roster[Queue] = Roster()
+        self._roster: WeakList[Queue] = WeakList()
 
     def live(self) -> list[Queue]:
         return [queue for queue in self._roster if not queue.backlog.handed_back]

@@ -21,24 +21,23 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
 from collections.abc import Container, Sequence
 
+from dnnl_mem import _os
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import CapturedError, Driver, Kind
 from dnnl_mem.errors import DeviceLostError
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Fence
 from dnnl_mem.runtime.frameworks import Frameworks
 from dnnl_mem.runtime.lease import Block, Lease, with_bases
 from dnnl_mem.runtime.queue import HostQueue, Queue
-from dnnl_mem.runtime.roster import Roster
 
 # A device has finished with pageable memory when the call that uses it returns.
 _PAGEABLE = Kind.UNKNOWN
 
 _QUEUES_KEPT = 8
 
-_lock = threading.RLock()
+_lock = _os.new_lock()
 
 
 class _Point:
@@ -91,9 +90,9 @@ class Reach:
         # For each queue that was busy at an unmap, its ticket then, and its work until then.
         self.unmapped: dict[Queue, tuple[int, _Leader]] | None = None
         # The consumers' holds and the mapped arrays that a framework which only reads may have.
-        self.exports: Roster[object] | None = None
+        self.exports: WeakList[object] | None = None
         # What lives as long as a tensor that a framework has on the host.
-        self.on_host: Roster[object] | None = None
+        self.on_host: WeakList[object] | None = None
 
     def note(self, queues: tuple[Queue, ...]) -> None:
         with _lock:
@@ -145,7 +144,7 @@ def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder
             reach.note(queues)
         if holder is not None:
             with _lock:
-                reach.exports = Roster() if reach.exports is None else reach.exports
+                reach.exports = WeakList() if reach.exports is None else reach.exports
             reach.exports.add(holder)
     return on_device
 
@@ -155,7 +154,7 @@ def share_on_host(frameworks: Frameworks, lease: Lease, holder: object) -> None:
     for each in () if frameworks.driver.traits.host_only else with_bases(lease):
         reach = each.block.reach or _open(frameworks, each.block)
         with _lock:
-            reach.on_host = Roster() if reach.on_host is None else reach.on_host
+            reach.on_host = WeakList() if reach.on_host is None else reach.on_host
         reach.on_host.add(holder)
 
 
@@ -242,11 +241,3 @@ def _open(frameworks: Frameworks, block: Block) -> Reach:
             block.mark_noted()
             block.reach = Reach(frameworks)
         return block.reach
-
-
-def _unlock_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)

@@ -9,11 +9,11 @@ Invariants:
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from dnnl_mem import _os
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.lease import Door, Lease, check_awake
 
@@ -79,4 +79,4 @@ def _forget_other_threads() -> None:
     under_way[:] = filter(_is_this_threads, under_way)
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+_os.after_fork(_forget_other_threads)

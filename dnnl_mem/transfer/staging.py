@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
+from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import OutOfMemoryError
 from dnnl_mem.pool.heap import Heap
@@ -26,7 +27,6 @@ from dnnl_mem.runtime import ordering
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import DECLARED, Lease
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.runtime.roster import Roster
 
 _PIPELINE_BYTES = 120 * MIB
 _PIPELINE_SHARE = 4
@@ -37,7 +37,7 @@ _PIPELINE_SLABS = 5
 class Staging:
     """One engine's pinned memory for maps, small copies and the pipeline."""
 
-    def __init__(self, context: Context, limit: int, heaps: Roster[Heap]) -> None:
+    def __init__(self, context: Context, limit: int, heaps: WeakList[Heap]) -> None:
         self._context = context
         self._heaps = heaps
         self.ledger = Ledger()

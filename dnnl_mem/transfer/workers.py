@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Generator
 from queue import SimpleQueue
 
-from dnnl_mem.runtime import fork
+from dnnl_mem import _os
 
 WORKER_NAME = "dnnl_mem-pipeline"
 
@@ -29,7 +29,7 @@ class Workers:
         self._threads: list[tuple[int, SimpleQueue[Task | None]]] = []
         self._cpus: set[int] = set()
         weakref.finalize(self, _stop, self._threads).atexit = False
-        fork.watch(self)
+        _os.watch_forks(self)
 
     def senders(self) -> Generator[Sender, None, None]:
         """One worker after another, for as long as there are any to be had."""

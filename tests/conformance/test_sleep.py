@@ -72,7 +72,7 @@ def test_what_a_front_end_always_keeps_survives_without_keep(engine):
     pool = dm.Pool(engine, virtual_memory=True, zero_init=True)
     storage, expected = store(engine, noise(3 * MIB), pool=pool), np.zeros(3 * MIB, np.uint8)
     address, parts = storage.data_handle, [(-64, 3), (MIB + 1, 2 * MIB + 2), (3 * MIB - 5, 4 * MIB)]
-    storage._always_keep(lambda: [(address + start, address + end) for start, end in parts])
+    storage.keep_during_sleep(lambda: [(address + start, address + end) for start, end in parts])
     for start, end in parts:
         expected[max(start, 0) : end] = noise(3 * MIB)[max(start, 0) : end]
     neighbour = store(engine, noise(KIB), pool=pool)

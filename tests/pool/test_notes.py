@@ -43,7 +43,7 @@ def test_a_gap_in_a_dropped_streams_heap_waits_for_its_last_guest(sim, sim_engin
 def test_a_part_of_suballocated_memory_is_kept_by_its_tensor(sim_engine):
     """Aliasing the segment instead would let the framework's allocator hand the part out again."""
     segment = sim_engine.allocate(KIB, "host")
-    segment._suballocate()
+    segment.give_to_allocator()
     tensor = np.asarray(segment)[:64]
     watch = weakref.ref(tensor)
     view = sim_engine.from_dlpack(tensor)

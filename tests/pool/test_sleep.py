@@ -251,7 +251,7 @@ def test_a_wake_that_fails_after_a_discarding_sleep_loses_nothing(open_sim, call
     pool = dm.Pool(engine, zero_init=True)
     first, second = (store(engine, noise(KIB), pool=pool) for _ in range(2))
     address = second.data_handle
-    second._always_keep(lambda: [(address, address + KIB)])
+    second.keep_during_sleep(lambda: [(address, address + KIB)])
     pool.sleep(keep=False)
     device.fail_next(call, after=int(call == "fill"))
     with pytest.raises(dm.DriverError):
@@ -266,7 +266,7 @@ def test_the_next_user_of_a_block_does_not_inherit_what_was_always_kept(open_sim
     device, engine = open_sim()
     storage = engine.allocate(KIB)
     address = storage.data_handle
-    storage._always_keep(lambda: [(address, address + KIB)])
+    storage.keep_during_sleep(lambda: [(address, address + KIB)])
     storage.close()
     again = engine.allocate(KIB)
     engine.default_pool.sleep(keep=False)
