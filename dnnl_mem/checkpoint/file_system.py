@@ -11,12 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from dnnl_mem import _os
 from dnnl_mem.errors import InvalidArgumentError
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _STATX_IMMUTABLE, _STATX_APPEND, _STATX_MOUNT_ROOT = 0x10, 0x20, 0x2000
-
-_libc = ctypes.CDLL(None)
 
 
 class Abilities(NamedTuple):
@@ -75,7 +74,7 @@ def check_replaceable(path: Path) -> None:
 def _attributes(path: Path) -> int:
     # A `struct statx` has 256 bytes, and `stx_attributes` is its second word. A failure leaves that zero.
     words = (ctypes.c_uint64 * 32)()
-    _libc.statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, 0, words)
+    _os.libc.statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, 0, words)
     return int(words[1])
 
 

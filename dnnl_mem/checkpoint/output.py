@@ -12,15 +12,12 @@ import errno
 import os
 from mmap import PAGESIZE
 
+from dnnl_mem import _os
 from dnnl_mem.layout.host import bytes_at
 
 # A smaller write is not worth a trip to the disk of its own.
 _LARGE_BYTES = 512 << 10
 _SYNC_FILE_RANGE_WRITE = 2
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-_libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
 
 class Output:
@@ -38,7 +35,7 @@ class Output:
     def reserve(self, nbytes: int) -> None:
         """Find a full disk now. Besides, direct writes that extend a file would take turns."""
         # Where the file system has no such call, `os.posix_fallocate` would write to every block instead.
-        if not self.in_order and _libc.fallocate(self._plain, 0, 0, nbytes):
+        if not self.in_order and _os.fallocate(self._plain, 0, 0, nbytes):
             if (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise OSError(code, os.strerror(code), self._path)
 
@@ -59,7 +56,7 @@ class Output:
             data, offset = data[head:], offset + head
         self._write_plain(data, offset)
         if len(data) >= _LARGE_BYTES:
-            _libc.sync_file_range(self._plain, offset, len(data), _SYNC_FILE_RANGE_WRITE)
+            _os.sync_file_range(self._plain, offset, len(data), _SYNC_FILE_RANGE_WRITE)
 
     def _write_plain(self, data: memoryview, offset: int) -> None:
         while data:

@@ -7,13 +7,14 @@ that the process neither owns nor may write, it says that everything is cached.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import re
 import weakref
-from ctypes import byref, c_int, c_int64, c_size_t, c_ubyte, c_void_p
+from ctypes import byref, c_ubyte, c_void_p
 from pathlib import Path
+
+from dnnl_mem import _os
 
 SECTOR = 4096
 """A direct read's address, offset and size are multiples of it, which suits nearly every disk."""
@@ -23,12 +24,6 @@ _MOUNTS = Path("/proc/self/mountinfo")
 # FUSE file systems that lie on local disks, or are made for parallel reads.
 _RANDOM_ACCESS = (b".fuse-overlayfs", b".ceph-fuse", b".glusterfs", b".hf3fs", b".juicefs")
 
-# These calls are short, so they keep the GIL.
-_libc = ctypes.PyDLL(None)
-_libc.mmap.argtypes, _libc.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64), c_void_p
-_libc.munmap.argtypes = (c_void_p, c_size_t)
-_libc.mincore.argtypes = (c_void_p, c_size_t, c_void_p)
-
 
 class PageCache:
     """What is cached of one file."""
@@ -36,17 +31,17 @@ class PageCache:
     def __init__(self, descriptor: int, size: int) -> None:
         self._past_end = size + mmap.PAGESIZE
         size = self._past_end + 1
-        address = _libc.mmap(None, size, _PROT_NONE, mmap.MAP_PRIVATE, descriptor, 0)
+        address = _os.mmap_keeping_gil(None, size, _PROT_NONE, mmap.MAP_PRIVATE, descriptor, 0)
         self._address: int | None = None if address == _MAP_FAILED else address
         if self._address is not None:
-            weakref.finalize(self, _libc.munmap, address, size).atexit = False
+            weakref.finalize(self, _os.munmap, address, size).atexit = False
 
     def lacks(self, offset: int) -> bool:
         """Whether the byte at `offset` is known not to be cached."""
         if self._address is None:
             return False
         state = c_ubyte()
-        failed = _libc.mincore(self._address + offset - offset % mmap.PAGESIZE, 1, byref(state))
+        failed = _os.mincore(self._address + offset - offset % mmap.PAGESIZE, 1, byref(state))
         return not failed and not state.value & 1
 
     def holds(self, offset: int) -> bool:

@@ -11,14 +11,12 @@ Invariants:
 
 from __future__ import annotations
 
-import ctypes
 import operator
 import os
 import resource
 import stat
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVarTuple
@@ -34,11 +32,6 @@ _Arguments = TypeVarTuple("_Arguments")
 
 _CHANGED = "it was {} while being read; open the path and load it again once it has been written"
 _version = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_mode", "st_uid", "st_gid")
-
-# `os.preadv` would need a Python object for each buffer.
-_preadv = ctypes.CDLL(None).preadv
-_preadv.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64)
-_preadv.restype = ctypes.c_ssize_t
 
 
 class _Held:
@@ -106,11 +99,8 @@ class Reader(Unique):
             del held
         self.size = self._first.st_size
         self.is_streamed = is_streamed(self._first.st_dev)
-        self._turn: AbstractContextManager[object] = nullcontext()
-        if self.is_streamed:
-            # Linux cuts a read into small ones, and those of several threads would alternate.
-            self._turn = threading.RLock()
-            _os.watch_forks(self)
+        # Linux cuts a read into small ones, and those of several threads would alternate.
+        self._lock = _os.new_lock() if self.is_streamed else nullcontext()
 
     def __enter__(self) -> Self:
         return self
@@ -164,15 +154,12 @@ class Reader(Unique):
         except OSError:
             return False
 
-    def _after_fork(self) -> None:
-        self._turn = threading.RLock()
-
     def _call(self, action: Callable[[int, *_Arguments], None], *args: *_Arguments) -> None:
         """Call `action(descriptor, *args)`."""
         held = self._held
         try:
             if held is not None:
-                with self._turn:
+                with self._lock:
                     action(held.descriptor, *args)
             elif self._closed:
                 raise Fault("it has been closed; read its tensors before the `with` block ends")
@@ -218,7 +205,8 @@ class Reader(Unique):
             buffer, offset = buffer[count:], offset + count
 
     def _scatter(self, descriptor: int, vectors: Array, offset: int, nbytes: int) -> None:
-        if _preadv(descriptor, address_of(vectors), len(vectors), offset) != nbytes:
+        # `os.preadv` would need a Python object for each buffer.
+        if _os.preadv(descriptor, address_of(vectors), len(vectors), offset) != nbytes:
             # Plain reads either finish the job or name the fault.
             for address, count in vectors.tolist():
                 self._fill(descriptor, bytes_at(address, count), offset)

@@ -13,15 +13,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
-import threading
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dnnl_mem import _os
 from dnnl_mem.drivers import registry
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.layout.host import WORDS
@@ -33,15 +32,13 @@ _DEVICE = Kind.DEVICE
 # A `c10::StorageImpl` has a data pointer in its first words, then a deleter, then the deleter's argument.
 _FIRST_WORDS = 5
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-_libc = ctypes.PyDLL(None)
-_libc.calloc.restype, _libc.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
-_NOTE_TIME = ctypes.cast(_libc.time, ctypes.c_void_p).value or 0
+_NOTE_TIME = ctypes.cast(_os.libc.time, ctypes.c_void_p).value or 0
 
 # By device, a stream that follows our work on torch's memory. torch may use it at any time, so it never ends.
 _followers: dict[Hashable, int] = {}
 # By the place of a storage's data pointer, and that pointer.
 _allocations: dict[tuple[int, int], _Allocation] = {}
-_lock = threading.RLock()
+_lock = _os.new_lock()
 
 
 def storage_of(owner: object) -> Any:
@@ -156,7 +153,7 @@ class _Allocation:
     def take(self, place: int) -> None:
         self.argument = argument = WORDS[place + 2]
         self.stand_in = (
-            (_NOTE_TIME, _libc.calloc(1, 8)) if argument == WORDS[place] else (_layout()[1], argument)
+            (_NOTE_TIME, _os.calloc(1, 8)) if argument == WORDS[place] else (_layout()[1], argument)
         )
         self.deleter, (WORDS[place + 1], WORDS[place + 2]) = WORDS[place + 1], self.stand_in
 
@@ -170,7 +167,7 @@ class _Allocation:
         else:
             return
         if is_noted:
-            _libc.free(argument)
+            _os.free(argument)
 
 
 @functools.cache
@@ -189,11 +186,3 @@ def _is_torchs(storage: object) -> bool:
 def _tensor_over(storage: Any) -> Any:
     torch = sys.modules["torch"]
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (0,))
-
-
-def _unlock_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import HUGE_PAGE, Unique
 from dnnl_mem.errors import DriverError, Error, OutOfMemoryError
 
@@ -36,13 +37,6 @@ _F_SEAL_SHRINK = 2
 
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.mmap.restype = ctypes.c_void_p
-_libc.msync.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 def system_error(call: str, code: int | None, nbytes: int) -> Error:
@@ -73,7 +67,7 @@ def map_anonymous(
 
 
 def _overlay(address: int, nbytes: int, flags: int, descriptor: int, offset: int) -> None:
-    if _libc.mmap(address, nbytes, _READ_WRITE, flags | _MAP_FIXED, descriptor, offset) != address:
+    if _os.mmap(address, nbytes, _READ_WRITE, flags | _MAP_FIXED, descriptor, offset) != address:
         raise system_error("mmap", ctypes.get_errno(), nbytes)
 
 
@@ -91,7 +85,7 @@ def discard(address: int, nbytes: int) -> None:
     """Give the system back the whole pages within private memory, unless they are locked. They read as 0."""
     start, end = address + -address % mmap.PAGESIZE, (address + nbytes) & -mmap.PAGESIZE
     if start < end:
-        _libc.madvise(start, end - start, mmap.MADV_DONTNEED)
+        _os.madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def map_huge_pages(nbytes: int) -> tuple[mmap.mmap, int] | None:
@@ -107,7 +101,7 @@ def map_huge_pages(nbytes: int) -> tuple[mmap.mmap, int] | None:
     whole = nbytes - nbytes % HUGE_PAGE
     # Linux does not collapse a range that is empty.
     as_array(address, whole)[::HUGE_PAGE] = 0
-    return None if _libc.madvise(address, whole, _MADV_COLLAPSE) else (owner, address)
+    return None if _os.madvise(address, whole, _MADV_COLLAPSE) else (owner, address)
 
 
 class MemoryFile(Unique):
@@ -116,7 +110,7 @@ class MemoryFile(Unique):
     descriptor = -1
 
     def __init__(self, nbytes: int) -> None:
-        self.descriptor = _libc.memfd_create(b"dnnl_mem", _MFD_CLOEXEC_ALLOW_SEALING)
+        self.descriptor = _os.libc.memfd_create(b"dnnl_mem", _MFD_CLOEXEC_ALLOW_SEALING)
         if self.descriptor < 0:
             raise system_error("memfd_create", ctypes.get_errno(), nbytes)
         try:
@@ -128,7 +122,7 @@ class MemoryFile(Unique):
 
     def discard(self, offset: int, nbytes: int) -> None:
         """Give the memory behind a range back to the system, if that can take it."""
-        _libc.fallocate(self.descriptor, _PUNCH_HOLE_KEEP_SIZE, offset, nbytes)
+        _os.fallocate(self.descriptor, _PUNCH_HOLE_KEEP_SIZE, offset, nbytes)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         # In a cycle, later finalizers may still use this object, and must not reach someone else's file.
@@ -185,7 +179,7 @@ class SharedMemory:
 def is_mapped(address: int, nbytes: int) -> bool:
     """Whether this process has every page of a range, found without touching any."""
     skew = address % mmap.PAGESIZE
-    return 0 < address < address + nbytes < 1 << 57 and not _libc.msync(
+    return 0 < address < address + nbytes < 1 << 57 and not _os.msync(
         address - skew, nbytes + skew, _MS_ASYNC
     )
 

@@ -8,27 +8,17 @@ even during a call into C, so there changes also take a lock.
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import threading
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
+from dnnl_mem import _os
+
 _base = attrgetter("base")
-_changing: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-
-
-def _new_lock() -> None:
-    global _changing
-    _changing = threading.RLock()
-
-
-if "t" in sys.abiflags:
-    _new_lock()
-    os.register_at_fork(after_in_child=_new_lock)
+_changing = _os.new_lock() if "t" in sys.abiflags else contextlib.nullcontext()
 
 
 class AddressRange:

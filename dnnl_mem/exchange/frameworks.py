@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import time
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from dnnl_mem.drivers import importing, registry
+from dnnl_mem import _os
+from dnnl_mem.drivers import registry
 from dnnl_mem.drivers.base import CapturedError, Driver
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.runtime import reach
@@ -77,7 +77,7 @@ def _connect_torch_xpu(torch: Any, driver: Driver) -> Ask | None:
     """torch has its own numbers for the GPUs."""
     if not torch.xpu.is_initialized():
         return None
-    with importing.lock:
+    with _os.import_lock:
         from dnnl_mem.drivers.level_zero import sycl
 
     asks = [partial(torch.xpu.current_stream, index) for index in range(torch.xpu.device_count())]
@@ -145,7 +145,7 @@ def _note_fork() -> None:
         _jax_was_inherited = bool(sys.modules[_JAX_BACKENDS]._backends)
 
 
-os.register_at_fork(after_in_child=_note_fork)
+_os.after_fork(_note_fork)
 
 
 def known_on(driver: Driver) -> list[Framework]:
@@ -164,7 +164,7 @@ def known_on(driver: Driver) -> list[Framework]:
 def open_device_of(stream: Any) -> tuple[Driver, int | None]:
     """A driver in the context of a framework's stream, and the stream's native handle if it has just one."""
     if hasattr(stream, "sycl_queue"):
-        with importing.lock:
+        with _os.import_lock:
             from dnnl_mem.drivers.level_zero import sycl
 
         context, device, handle = sycl.native_queue(stream.sycl_queue)

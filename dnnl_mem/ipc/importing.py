@@ -9,8 +9,6 @@ Invariants:
 
 from __future__ import annotations
 
-import os
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from dnnl_mem import _checks
+from dnnl_mem import _checks, _os
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.base import NativeHandles
 from dnnl_mem.drivers.groups import Ipc
@@ -38,7 +36,9 @@ class Imported(NamedTuple):
 
 # A lease keeps its context alive, so the handles are not reused while the entry exists.
 _imports: WeakValueDictionary[tuple[NativeHandles, Key], Lease] = WeakValueDictionary()
-_lock = threading.RLock()
+_lock = _os.new_lock()
+# The parent's connections hold nothing for a forked child, which must open handles for itself.
+_os.after_fork(_imports.clear)
 
 
 def open_handle(core: Core, handle: IpcHandle) -> Span:
@@ -104,13 +104,3 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
             )[0]
             _imports[core.driver.native, key] = lease
             return lease
-
-
-def _forget_in_child() -> None:
-    """The parent's connections hold nothing for the child, which must open handles for itself."""
-    global _lock
-    _lock = threading.RLock()
-    _imports.clear()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

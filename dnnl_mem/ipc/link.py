@@ -14,13 +14,13 @@ import _thread
 import contextlib
 import errno
 import itertools
-import os
 import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from weakref import WeakValueDictionary
 
+from dnnl_mem import _os
 from dnnl_mem.errors import DriverError, Error, UnsupportedError
 from dnnl_mem.ipc import wire
 from dnnl_mem.ipc.handle import Key
@@ -29,7 +29,7 @@ TIMEOUT_SECONDS = 5.0
 _RETRY_SECONDS = 0.005
 
 _links: WeakValueDictionary[bytes, Link] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_links.clear)
+_os.after_fork(_links.clear)
 
 
 class Link:

@@ -22,6 +22,7 @@ import time
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from dnnl_mem import _os
 from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import Error, UnsupportedError
 from dnnl_mem.ipc import wire
@@ -141,7 +142,7 @@ class Server:
 
 
 _server: Server | None = None
-_lock = threading.RLock()
+_lock = _os.new_lock()
 
 
 def start() -> Server:
@@ -170,11 +171,11 @@ def local(key: Key) -> Lease | None:
 
 
 def _forget_in_child() -> None:
-    global _server, _lock
-    inherited, _server, _lock = _server, None, threading.RLock()
+    """By now every context knows of the fork, so dropping the holds makes no driver call."""
+    global _server
+    inherited, _server = _server, None
     if inherited is not None:
         inherited._clients.clear()
 
 
-# Registered after the hook of `runtime.fork`, so contexts know of the fork before any hold is dropped.
-os.register_at_fork(after_in_child=_forget_in_child)
+_os.after_fork(_forget_in_child)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.checkpoint import reader
+from dnnl_mem import _os
 from dnnl_mem.layout.region import Region
 from dnnl_mem.testing import SimulatedDevice
 from tests.checkpoints.slices import assert_equal_bytes, check_random_loads, filled, save, uncached
@@ -101,8 +101,8 @@ def test_wide_gaps_are_not_read(checkpoint):
 
 
 def test_a_short_vectored_read_is_finished(checkpoint, monkeypatch):
-    preadv = reader._preadv
-    monkeypatch.setattr(reader, "_preadv", lambda fd, vectors, count, offset: preadv(fd, vectors, 1, offset))
+    preadv = _os.preadv
+    monkeypatch.setattr(_os, "preadv", lambda fd, vectors, count, offset: preadv(fd, vectors, 1, offset))
     assert_equal_bytes(np.asarray(checkpoint["w"][:600, 1000:]), W[:600, 1000:])
 
 

@@ -15,9 +15,10 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.bindings import Status
@@ -28,15 +29,14 @@ from dnnl_mem.drivers.groups import Capture
 _SEMAPHORE_BYTES = 32
 _TESTS_KEPT = 256
 
-_libc = ctypes.PyDLL(None)
-_libc.malloc.restype, _libc.malloc.argtypes = c_void_p, (c_size_t,)
+_libc = _os.libc_keeping_gil
 
 
 class _Semaphore:
     """Counts how often CUDA has posted it."""
 
     def __init__(self) -> None:
-        self.address = c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
+        self.address = c_void_p(_os.calloc(1, _SEMAPHORE_BYTES))
         _libc.sem_init(self.address, 0, 0)
 
     def count(self) -> int:

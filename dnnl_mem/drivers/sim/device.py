@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-import os
-import threading
 import warnings
 import weakref
 from collections import Counter, deque
@@ -15,6 +13,7 @@ from typing import Any, Protocol, SupportsIndex
 
 import attrs
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind, NativeHandles, Unique
 from dnnl_mem.drivers.sim.footprints import Footprint
 from dnnl_mem.drivers.sim.kernels import Operand, argument, declared_end, footprints, no_bytes
@@ -100,7 +99,7 @@ class SimulatedDevice(Unique):
         self.bytes_to_host = 0
         self.bytes_to_device = 0
         self._native = NativeHandles(context=next(handles), device=next(handles), driver=0)
-        self._lock = threading.RLock()
+        self._lock = _os.new_lock()
         self._memory = Memory(capacity, bool(poison), self._native.context)
         self._pager = Pager(self._memory)
         self._virtual_memory = bool(virtual_memory)
@@ -118,6 +117,7 @@ class SimulatedDevice(Unique):
         self._lost = False
         self._inherited = False
         live_devices[self._native.context] = self
+        _os.watch_forks(self)
 
     def __repr__(self) -> str:
         memory = self._memory
@@ -300,12 +300,6 @@ class SimulatedDevice(Unique):
                 "imports": roles[Role.IMPORT],
             }
 
-
-def _disown_devices() -> None:
-    """Refuse every call in a forked child, whose pages are still the parent's."""
-    for device in list(live_devices.values()):
-        device._inherited = True
-        device._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_disown_devices)
+    def _after_fork(self) -> None:
+        """Refuse every call in a forked child, whose pages are still the parent's."""
+        self._inherited = True

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 
+from dnnl_mem import _os
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.base import Allocation, Direction, Kind
 from dnnl_mem.drivers.cuda.bindings import Status
@@ -20,7 +21,7 @@ ON_THE_FAKE = pytest.mark.parametrize("warm_context", [FAKE], indirect=True)
 @pytest.fixture(params=[0, -1], ids=["huge pages", "none to be had"])
 def has_huge_pages(request, monkeypatch):
     """Linux's answer is ours to give, since an old one always refuses."""
-    monkeypatch.setattr(host_memory._libc, "madvise", lambda *arguments: request.param)
+    monkeypatch.setattr(_os, "madvise", lambda *arguments: request.param)
     return not request.param
 
 
@@ -35,7 +36,7 @@ def test_pinned_memory_is_the_same_either_way(bench, has_huge_pages):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_shares_pinned_memory(bench, monkeypatch):
-    monkeypatch.setattr(host_memory._libc, "madvise", lambda *arguments: 0)
+    monkeypatch.setattr(_os, "madvise", lambda *arguments: 0)
     address, array = bench.pinned(SIZE)
     array[0] = 7
     if not (child := os.fork()):
@@ -65,7 +66,7 @@ def test_huge_pages_are_registered_and_stay_mapped_until_cuda_lets_go(bench, fak
 
 @ON_THE_FAKE
 def test_a_refused_registration_falls_back_on_cuda(bench, fake_cuda, monkeypatch):
-    monkeypatch.setattr(host_memory._libc, "madvise", lambda *arguments: 0)
+    monkeypatch.setattr(_os, "madvise", lambda *arguments: 0)
     fake_cuda.fake_fail(b"cuMemHostRegister_v2", Status.NOT_SUPPORTED, 0)
     address = bench.allocate(Kind.HOST, SIZE)
     assert bench.driver.query(address) == Allocation(Kind.HOST, address, SIZE)
