@@ -8,8 +8,9 @@ package uses no others:
 1. Statements with no call among them all happen, or none does.
 2. A step that is the first line of a `try` is undone by the first line of its `finally`. A `with` block
    whose manager is written in Python gives no such promise, so the helpers here take functions.
-3. `for item in results_of(take)` gives the item a name before Ctrl-C can lose it.
-4. `all_at_once` makes several calls into C as one.
+3. `for item in results_of(take)` gives the item a name before Ctrl-C can lose it. `acquiring` does the
+   same for a lock.
+4. `all_at_once`, `pipe` and `calls_under` make several calls into C as one, with no Python code among them.
 5. A weak reference's callback that is written in C cannot be interrupted, and cannot swallow a Ctrl-C.
 """
 
@@ -20,6 +21,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, compress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -37,14 +39,32 @@ def all_at_once(calls: Iterable[Callable[[], object]]) -> None:
     list(map(operator.call, calls))
 
 
+def pipe(value: object, first: Callable[[Any], T], second: Callable[[T], object]) -> None:
+    """Call `second(first(value))`, both written in C, with no signal handler between them."""
+    next(map(second, map(first, (value,))))
+
+
+def acquiring(lock: threading.RLock, timeout: float) -> Iterator[bool]:
+    """Takes the lock and gives one item; gives none if another thread holds it for `timeout` seconds."""
+    return filter(None, map(lock.acquire, (True,), (timeout,)))
+
+
+def calls_under(lock: threading.RLock, calls: Iterable[Callable[[], T]], timeout: float = -1) -> Iterator[T]:
+    """The results of calls into C that do not raise, and then `None`; or nothing, as from `acquiring`.
+
+    Consume it in one call into C, such as `extend`, which then both takes the lock and releases it.
+    """
+    steps: Iterator[Any] = chain(calls, (lock.release,))
+    return map(operator.call, chain.from_iterable(compress((steps,), acquiring(lock, timeout))))
+
+
 def if_free(lock: threading.RLock, action: Callable[[], T], timeout: float = 0) -> T | None:
     """Run `action` under the lock, or return `None` if another thread holds it for `timeout` seconds."""
-    for acquired in map(lock.acquire, (True,), (timeout,)):
-        if acquired:
-            try:
-                return action()
-            finally:
-                lock.release()
+    for _ in acquiring(lock, timeout):
+        try:
+            return action()
+        finally:
+            lock.release()
     return None
 
 

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+
+from dnnl_mem._interrupts import pipe
 
 
 def open_into(descriptors: list[int], path: str | Path, flags: int, mode: int = 0) -> int:
     """Open a file, append its descriptor to the list, and return that."""
-    # One call into C both opens and records, so that no signal handler runs between the two.
-    descriptors.extend(map(partial(os.open, os.fspath(path), flags), [mode]))
+    pipe(mode, partial(os.open, os.fspath(path), flags), descriptors.append)
     return descriptors[-1]
 
 
-def closer(descriptors: list[int]) -> Iterator[None]:
-    """Closes whatever the list holds when it is consumed, which `list` does in one call into C."""
-    return map(os.close, descriptors)
+def closer(descriptors: list[int]) -> Callable[[], object]:
+    """A function that closes whatever the list holds by then. It runs in C, so Ctrl-C cannot interrupt it."""
+    return partial(list, map(os.close, descriptors))
 
 
 def is_spare(descriptor: int) -> bool:

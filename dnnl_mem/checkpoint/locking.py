@@ -23,6 +23,7 @@ from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from dnnl_mem._interrupts import all_at_once, to_the_end
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.transfer.workers import Workers
 
@@ -106,21 +107,14 @@ def run_apart(commit: Callable[[Callable[[], None]], object]) -> None:
             finally:
                 _this_thread.commits = outer
 
-    def wait() -> None:
-        try:
-            with running:
-                pass
-        except BaseException:
-            wait()
-            raise
-
+    wait_for_work = partial(all_at_once, (running.acquire, running.release))
     try:
         next(workers.senders(), operator.call)(work)
         if (error := _next_of(results)) is not None:
             raise error
     finally:
         called_off = True
-        wait()
+        to_the_end(wait_for_work)
         # An exception's traceback keeps this frame, and must not keep the thread or itself with it.
         del workers
         error = None

@@ -17,7 +17,6 @@ import resource
 import stat
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Self, TypeVarTuple
 
@@ -46,8 +45,7 @@ class _Held:
         self.cache: PageCache | None = None
         self.direct: _Held | None = None
         """The same file, opened with `O_DIRECT`. That flag would hold for every read of a descriptor."""
-        # A finalizer written in Python could take a Ctrl-C, and lose both it and the descriptor.
-        self.__del__: Callable[[], object] = partial(list, closer(self.opened))
+        self.__del__ = closer(self.opened)
 
     def page_cache(self, size: int) -> PageCache:
         cache = self.cache or PageCache(self.descriptor, size)
@@ -177,7 +175,7 @@ class Reader(Unique):
 
     def _call_reopened(self, action: Callable[[int, *_Arguments], None], *args: *_Arguments) -> None:
         opened: list[int] = []
-        closing = closer(opened)
+        close = closer(opened)
         try:
             descriptor = self._open(opened)
             self._compare(descriptor)
@@ -185,7 +183,7 @@ class Reader(Unique):
             action(descriptor, *args)
             self._compare(descriptor)
         finally:
-            list(closing)
+            close()
 
     def _open(self, opened: list[int]) -> int:
         try:

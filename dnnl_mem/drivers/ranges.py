@@ -16,6 +16,7 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from dnnl_mem import _os
+from dnnl_mem._interrupts import pipe
 
 _base = attrgetter("base")
 _changing = _os.new_lock() if "t" in sys.abiflags else contextlib.nullcontext()
@@ -56,9 +57,8 @@ class RangeTable(Generic[R]):
             insort(self._ranges, entry, key=_base)
 
     def remove(self, entry: R) -> None:
-        # Chained in C, so that no finalizer can shift the list between the search and the removal.
         with _changing:
-            next(map(self._ranges.pop, map(self._position, (entry.base,))))
+            pipe(entry.base, self._position, self._ranges.pop)
 
     def first_in(self, start: int, end: int) -> R | None:
         """The lowest entry that overlaps a range."""

@@ -130,7 +130,7 @@ class Context:
 
     @contextlib.contextmanager
     def exclusive(self, handle: int) -> Iterator[None]:
-        """A block is a use of its list, since another thread may close the stream meanwhile."""
+        """An exclusive section counts as a use of its list, since another thread may close the stream."""
         commands = self.lists[handle]
         self.use_list(handle, lambda: commands)
         try:

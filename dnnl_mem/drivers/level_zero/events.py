@@ -28,9 +28,9 @@ from ctypes import byref
 import attrs
 
 from dnnl_mem.drivers.level_zero import api
+from dnnl_mem.drivers.level_zero.list_lock import Postponed
 from dnnl_mem.drivers.level_zero.loader import Loader, Watchdog, failure, removing
 from dnnl_mem.drivers.level_zero.stamps import Stamps
-from dnnl_mem.drivers.level_zero.turns import Postponed
 from dnnl_mem.drivers.native import poll
 from dnnl_mem.errors import Error, InvalidArgumentError
 
@@ -94,7 +94,7 @@ class Events:
         return handle in self._slots
 
     def postpone(self, event: int, signal: Postponed) -> int:
-        """Return `event`, whose `signal` is appended when another thread's block lets it."""
+        """Return `event`, whose `signal` is appended once another thread's exclusive section has ended."""
         self._postponed[event] = signal
         signal.schedule()
         return event

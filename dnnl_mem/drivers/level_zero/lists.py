@@ -1,11 +1,11 @@
 """Immediate command lists as in-order streams.
 
-- Two threads must never append to one list at once, and ctypes releases the GIL, so they take `Turns`.
-- Waiting for a list takes a turn too: Intel's driver then recycles fill patterns and marks the list's
-  counter as reached, with no lock of its own. So that wait is brief, and a longer one uses an event.
+- Two threads must never append to one list at once, and ctypes releases the GIL, so each has a `ListLock`.
+- Waiting for a list needs the lock too: Intel's driver then recycles fill patterns and marks the list's
+  counter as reached, with no lock of its own. So we keep that wait brief, and make a longer one on an event.
 - A list that is not known to be in-order (an old loader or driver, or a borrowed list) gets a barrier on each
-  side of every command, and is waited for through an event. The first barrier shares the command's turn, or
-  another thread's work could come between them and run beside the command.
+  side of every command, and is waited for through an event. The lock is held from the first barrier to the
+  command, or another thread's work could come between them and run beside the command.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from dnnl_mem.drivers.level_zero import api, fills
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.events import Events, Signaller
+from dnnl_mem.drivers.level_zero.list_lock import ListLock, Postponed
 from dnnl_mem.drivers.level_zero.loader import failure
-from dnnl_mem.drivers.level_zero.turns import Postponed, Turns
 from dnnl_mem.errors import DriverError, Error, InvalidArgumentError
 
 _BARRIER = "zeCommandListAppendBarrier"
@@ -58,7 +58,7 @@ class CommandList:
         self._signaller = Signaller(handle, device.watchdog)
         self._in_order = in_order
         self._owned = owned
-        self._turns = Turns()
+        self._lock = ListLock()
         self._closing = threading.RLock()
         self._usable = True
         self._unfinished: deque[int] = deque()
@@ -150,7 +150,7 @@ class CommandList:
         self._append_in_order("zeCommandListAppendLaunchKernel", kernel, byref(api.GroupCount(groups, 1, 1)))
 
     def record(self) -> int:
-        """An event that follows the work so far. This does not wait for another thread's block."""
+        """An event that follows the work so far. It does not wait for an exclusive section to end."""
         return self.signal(None)
 
     def record_time(self) -> int:
@@ -176,9 +176,9 @@ class CommandList:
         event = self._events.take(self._signaller)
         barrier = self._bind(_BARRIER, event, *_waiting_for(awaited))
         # A wait must come before whatever its caller queues next, so it cannot be postponed.
-        status = self._turns.call(barrier) if awaited else self._turns.call_unless_held(barrier)
+        status = self._lock.call(barrier) if awaited else self._lock.call_unless_held(barrier)
         if status is None:
-            return self._postpone(event, Postponed(self._turns, barrier))
+            return self._postpone(event, Postponed(self._lock, barrier))
         if status:
             self._events.put_back(event)
             raise failure(_BARRIER, status)
@@ -188,7 +188,7 @@ class CommandList:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._turns.block():
+        with self._lock.exclusive():
             if not self._in_order:
                 # The last command may be the user's too, with no barrier after it.
                 self._append(_BARRIER, *_NO_EVENTS)
@@ -198,7 +198,7 @@ class CommandList:
         if not self._in_order:
             return self._synchronize_by_event(timeout)
         brief = _LOCKED_WAIT_SECONDS if timeout is None else min(timeout, _LOCKED_WAIT_SECONDS)
-        status = self._turns.call_unless_held(self._bind(_SYNCHRONIZE, int(brief * 1e9)))
+        status = self._lock.call_unless_held(self._bind(_SYNCHRONIZE, int(brief * 1e9)))
         if status is None:
             return self._synchronize_by_event(timeout)
         if not status:
@@ -263,7 +263,7 @@ class CommandList:
             raise
         self._events.put_behind(proxy, event)
         barrier = relay._bind(_BARRIER, proxy, *_waiting_for(event))
-        return self._events.postpone(proxy, Postponed(relay._turns, barrier, signal))
+        return self._events.postpone(proxy, Postponed(relay._lock, barrier, signal))
 
     def _append_in_order(self, name: str, *args: object) -> None:
         if self._in_order:
@@ -271,7 +271,7 @@ class CommandList:
             return
         calls = self._bind(_BARRIER, *_NO_EVENTS), self._bind(name, *args, *_NO_EVENTS)
         failures = filter(itemgetter(1), zip((_BARRIER, name), map(call, calls), strict=True))
-        if first := self._turns.call(partial(next, failures, None)):
+        if first := self._lock.call(partial(next, failures, None)):
             raise failure(*first)
         # This orders later foreign commands. A failure is ignored, because ours is queued already.
         self._call(_BARRIER, *_NO_EVENTS)
@@ -281,7 +281,7 @@ class CommandList:
             raise failure(name, status)
 
     def _call(self, name: str, *args: object) -> int:
-        return self._turns.call(self._bind(name, *args))
+        return self._lock.call(self._bind(name, *args))
 
     def _bind(self, name: str, *args: object) -> Callable[[], int]:
         return partial(getattr(self._ze, name), self.handle, *args)

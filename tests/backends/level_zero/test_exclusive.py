@@ -7,7 +7,7 @@ from concurrent import futures
 import pytest
 
 from dnnl_mem.drivers.base import Kind
-from dnnl_mem.drivers.level_zero.turns import Turns
+from dnnl_mem.drivers.level_zero.list_lock import ListLock
 from dnnl_mem.errors import DriverError
 from tests.backends.level_zero.support import (
     Bench,
@@ -94,14 +94,14 @@ def test_no_block_comes_between_a_command_and_its_barrier(bench, fake, monkeypat
     driver, stream, address = bench.driver, new_list(bench), bench.allocate(Kind.HOST, 1)
     violations = fake.violations()
 
-    def call_and_let_a_block_in(turns, function):
+    def call_and_let_a_block_in(lock, function):
         monkeypatch.undo()
-        status = turns.call(function)
+        status = lock.call(function)
         with driver.exclusive(stream):
             foreign_fill(stream, address, b"a")
         return status
 
-    monkeypatch.setattr(Turns, "call", call_and_let_a_block_in)
+    monkeypatch.setattr(ListLock, "call", call_and_let_a_block_in)
     # The fake reports a timestamp that could overtake a command.
     event = driver.record(stream, True)
     assert driver.synchronize_event(event, None)
