@@ -6,23 +6,30 @@ reference dies, whatever interrupted its creation, and it holds no file descript
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import ctypes
 import errno
 import fcntl
 import mmap
 import os
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dnnl_mem import _os
+from dnnl_mem._interrupts import calls_under
 from dnnl_mem.drivers.base import HUGE_PAGE, Unique
 from dnnl_mem.errors import DriverError, Error, OutOfMemoryError
 
 IPC_ALIGNMENT = 64 << 10
+# A thread collapses about 5 GiB a second, so a share takes far longer than starting its thread does.
+_MOST_THREADS, _LEAST_SHARE = 8, 32 << 20
 
 # Linux's values on x86-64 and AArch64, which the mmap and os modules do not export.
 _MAP_FIXED = 0x10
@@ -62,8 +69,13 @@ def map_anonymous(
         owner = mmap.mmap(-1, padded, flags, _READ_WRITE if accessible else 0)
     except OSError as error:
         raise system_error("mmap", error.errno, nbytes) from None
-    start: int = np.frombuffer(owner, np.uint8).ctypes.data
+    start = _address_of(np.frombuffer(owner, np.uint8))
     return owner, start + -start % alignment
+
+
+def _address_of(array: NDArray[np.uint8]) -> int:
+    # `array.ctypes` imports a module, which fails while the interpreter exits.
+    return int(array.__array_interface__["data"][0])
 
 
 def _overlay(address: int, nbytes: int, flags: int, descriptor: int, offset: int) -> None:
@@ -98,10 +110,26 @@ def map_huge_pages(nbytes: int) -> tuple[mmap.mmap, int] | None:
         return None
     owner, address = map_anonymous(nbytes, HUGE_PAGE, overcommit=True)
     _overlay(address, nbytes, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS, -1, 0)
-    whole = nbytes - nbytes % HUGE_PAGE
-    # Linux does not collapse a range that is empty.
-    as_array(address, whole)[::HUGE_PAGE] = 0
-    return None if _os.madvise(address, whole, _MADV_COLLAPSE) else (owner, address)
+    first_bytes = as_array(address, nbytes - nbytes % HUGE_PAGE, owner)[::HUGE_PAGE]
+    count = 1 if sys.is_finalizing() else min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    count = max(min(count, nbytes // _LEAST_SHARE), 1)
+    shares = [(_os.new_lock(), _collapsing(part)) for part in np.array_split(first_bytes, count)]
+    # Whichever thread first gets a share's lock does its work, so we never wait for a thread to start. The
+    # threads run no Python code, where a finalizer could wait for a lock that our caller holds.
+    statuses: deque[object] = deque()
+    with contextlib.suppress(RuntimeError):
+        for share in shares[1:]:
+            _thread.start_new_thread(statuses.extend, (calls_under(*share),))
+    for share in shares:
+        statuses.extend(calls_under(*share))
+    return None if any(statuses) else (owner, address)
+
+
+def _collapsing(first_bytes: NDArray[np.uint8]) -> Iterator[Callable[[], object]]:
+    """The calls that collapse the huge pages with these first bytes. They keep the mapping until they end."""
+    collapse = partial(_os.madvise, _address_of(first_bytes), len(first_bytes) * HUGE_PAGE, _MADV_COLLAPSE)
+    # Linux does not collapse a range in which no page has been touched.
+    return iter((partial(first_bytes.fill, 0), collapse))
 
 
 class MemoryFile(Unique):
