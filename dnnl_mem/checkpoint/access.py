@@ -43,17 +43,17 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> Access | None:
-        """That of the file which the path leads to, if there is one."""
+        """The access of the file that the path leads to, if there is one."""
         try:
             status = path.stat()
-            # Where there are none, rclone gives the error of a failing disk, but for the folder too.
+            # rclone has no attributes, and says so as a failing disk would. Asking the folder tells which.
             attributes = {} if refusal(os.listxattr, path.resolve().parent) else _attributes(path)
             return cls(status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode), attributes)
         except FileNotFoundError:
             return None
 
     def openness(self) -> tuple[int, int]:
-        """Sorts the more private of two files first."""
+        """A key that sorts the more private of two files first."""
         return (self.mode & 0o77).bit_count(), len(self.attributes.get(_POSIX_LIST, b""))
 
     def give_to(self, descriptor: int) -> None:

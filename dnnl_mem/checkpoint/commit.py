@@ -1,22 +1,22 @@
 """Replacing a checkpoint, so that it is the old one or the new one at every moment.
 
 One file takes one rename. Shards cannot all be renamed at once, and the old ones may have the same names. So
-an interim index, which names the drafts, replaces the old index first. The drafts then get their real names
-too, while nothing refers to those, and the real index comes last.
+an interim index, which names the temporary files, replaces the old index first. Those files are then linked
+to their real names, while nothing refers to those, and the real index comes last.
 
-Without hard links, copies of the drafts get the real names. A first save has nothing to keep whole, so there
-it renames the shards and then the index. Without renames only a first save is made, under the real names.
+Without hard links, copies get the real names. A first save has no old checkpoint to keep whole, so it just
+renames the shards and then the index. Without renames only a first save is made, under the real names.
 
 Invariants:
 
-- Until the first rename, a failure only discards drafts. After it, a failure is followed by `_finish`, which
-  may be repeated from any point.
+- Until the first rename, a failure only discards temporary files. After it, a failure is followed by
+  `_finish`, which may be repeated from any point.
 - A name is replaced or removed, and never written through: it may be a link into a cache, or be open.
-- Whoever changes a folder's `model` checkpoint holds the folder's lock, for the commit alone.
+- Whoever changes a folder's `model` checkpoint holds the folder's lock, and only during the commit.
 - While a save leaves both `model.safetensors` and shards in the folder, that file is the checkpoint. Our
-  loader can tell: either the shards are drafts, or they and their index are older than it.
-- If a link fails after all, as on a full disk, the draft is renamed. Until the real index is in place, the
-  interim one then lacks a shard, so loaders refuse it.
+  loader can tell: either the shards have temporary names, or they and their index are older than it.
+- If a link fails after all, as on a full disk, the temporary file is renamed. Until the real index is in
+  place, the interim one then lacks a shard, so loaders refuse it.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ from typing import NamedTuple
 
 from dnnl_mem.checkpoint import locking
 from dnnl_mem.checkpoint.access import Access
-from dnnl_mem.checkpoint.drafts import Drafts
 from dnnl_mem.checkpoint.faults import Fault, show
 from dnnl_mem.checkpoint.file_system import check_replaceable
 from dnnl_mem.checkpoint.folder import CONFIG_KEY, INDEX, SINGLE
 from dnnl_mem.checkpoint.index import Index, read_text
 from dnnl_mem.checkpoint.output import Output, sync
+from dnnl_mem.checkpoint.temp_files import TempFiles
 from dnnl_mem.errors import InvalidArgumentError
 
 _OUR_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
@@ -69,11 +69,11 @@ def save_folder(path: Path, shards: list[NewFile], index: Callable[[list[str]], 
         return
     names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
     commit = _Commit(folder / INDEX, [folder / name for name in names], missing)
-    commit.run([_text(index(names)), *shards], lambda drafts: _text(index(drafts)))
+    commit.run([_text(index(names)), *shards], lambda temps: _text(index(temps)))
 
 
 class _Commit:
-    """Draft 0 becomes the target. After an index come its shards, the interim index, and any copies."""
+    """Temporary file 0 becomes the target. If that is an index, shards, interim index and copies follow."""
 
     def __init__(self, target: Path, shards: list[Path], missing_folders: list[Path]) -> None:
         self._target = target
@@ -82,24 +82,24 @@ class _Commit:
         self._missing_folders = missing_folders
         self._folder = target.parent
         self._is_model = bool(shards) or target.name == SINGLE
-        self._drafts = Drafts(self._folder, SINGLE if self._is_model else target.name)
+        self._temps = TempFiles(self._folder, SINGLE if self._is_model else target.name)
         self._descriptor = -1
         self._stale: list[Path] = []
         self._kept: list[Path] = []
         self._copies: list[Path] = []
         # The shards that a first save names before it has taken effect.
         self._placed: list[Path] = []
-        # The draft whose rename decides, from just before that until there is nothing more to do.
+        # The file whose rename makes the save take effect. It is set from just before that until the end.
         self._deciding: Path | None = None
 
     def run(self, files: list[NewFile], interim: _Interim | None = None) -> None:
         try:
             self._prepare()
             accesses = self._accesses()
-            self._drafts.begin(self._target, accesses[self._target])
-            if self._drafts.abilities.renames:
+            self._temps.begin(self._target, accesses[self._target])
+            if self._temps.abilities.renames:
                 self._write(files, accesses, interim)
-                locking.run_apart(self._commit)
+                locking.run_on_thread(self._commit)
             else:
                 self._write_in_place(files)
         except BaseException:
@@ -112,13 +112,13 @@ class _Commit:
         for folder in reversed(self._missing_folders):
             folder.mkdir(exist_ok=True)
             with suppress(PermissionError):
-                sync(self._drafts.open_folder(folder.parent))
-        self._descriptor = self._drafts.open_folder(self._folder)
+                sync(self._temps.open_folder(folder.parent))
+        self._descriptor = self._temps.open_folder(self._folder)
         for path in (*self._paths, *self._earlier_files()):
             check_replaceable(path)
         if self._shards:
             check_replaceable(self._folder / SINGLE)
-        self._drafts.sweep(self._indexed)
+        self._temps.sweep(self._indexed)
 
     def _write_in_place(self, files: list[NewFile]) -> None:
         if taken := [path.name for path in self._earlier_files() or self._paths if _exists(path)]:
@@ -128,20 +128,20 @@ class _Commit:
             )
         (index, *shards) = zip(self._paths, files, strict=True)
         for path, file in (*shards, index):
-            self._drafts.add(path, None, *file)
+            self._temps.add(path, None, *file)
         sync(self._descriptor)
         self._kept = self._paths
-        self._drafts.close(self._kept)
+        self._temps.close(self._kept)
 
     def _write(
         self, files: list[NewFile], accesses: dict[Path, Access | None], interim: _Interim | None
     ) -> None:
-        drafts = self._drafts
+        temps = self._temps
         for path, file in zip(self._paths, files, strict=True):
-            drafts.add(path, accesses[path], *file)
+            temps.add(path, accesses[path], *file)
         if interim is not None:
-            text = interim([draft.name for draft in self._shard_drafts()])
-            drafts.add(self._target, accesses[self._target], *text)
+            text = interim([temp.name for temp in self._temp_shards()])
+            temps.add(self._target, accesses[self._target], *text)
         # This is slow, and better done before the lock is taken.
         self._copy_shards(lambda: None)
 
@@ -150,32 +150,32 @@ class _Commit:
             self._decide(check)
             self._finish()
             self._deciding = None
-            self._drafts.close(())
+            self._temps.close(())
         except BaseException:
             self._recover()
             raise
 
     def _decide(self, check: Callable[[], None]) -> None:
-        drafts = self._drafts
+        temps = self._temps
         if self._is_model:
             locking.lock_folder(self._descriptor, self._folder, check)
         self._stale = [path for path in self._earlier_files() if path not in self._paths]
         accesses = self._accesses()
         self._copy_shards(check)
-        drafts.give_names()
-        drafts.update_access(accesses)
+        temps.give_names()
+        temps.update_access(accesses)
         if self._shards:
             sync(self._descriptor)
         else:
-            _postdate(drafts.path(0), self._stale)
-        written = [drafts.path(number) for number in range(len(self._shards) + 2 if self._shards else 1)]
-        # From here on, a draft that is gone is taken to have been renamed.
-        for draft in (*written, *self._copies):
-            draft.lstat()
-        if self._shards and not drafts.abilities.links and not self._copies:
+            _postdate(temps.path(0), self._stale)
+        written = [temps.path(number) for number in range(len(self._shards) + 2 if self._shards else 1)]
+        # From here on, a temporary file that is gone is taken to have been renamed.
+        for temp in (*written, *self._copies):
+            temp.lstat()
+        if self._shards and not temps.abilities.links and not self._copies:
             self._deciding, self._placed = written[0], self._shards
-            for draft, shard in zip(self._shard_drafts(), self._shards, strict=True):
-                os.replace(draft, shard)
+            for temp, shard in zip(self._temp_shards(), self._shards, strict=True):
+                os.replace(temp, shard)
             sync(self._descriptor)
         else:
             self._deciding = written[-1]
@@ -183,10 +183,10 @@ class _Commit:
 
     def _copy_shards(self, check: Callable[[], None]) -> None:
         """Make the copies that take the place of hard links, if there is a checkpoint to be kept whole."""
-        if self._drafts.abilities.links or not self._shards or self._copies:
+        if self._temps.abilities.links or not self._shards or self._copies:
             return
         if self._earlier_files() or any(self._folder.glob("[!.]*.safetensors")):
-            self._copies = [self._drafts.copy(number + 1, check) for number in range(len(self._shards))]
+            self._copies = [self._temps.copy(number + 1, check) for number in range(len(self._shards))]
 
     def _finish(self, *tolerated: type[OSError]) -> None:
         """Complete the save. Errors that are `tolerated` do not stop what can be done in spite of them."""
@@ -196,9 +196,9 @@ class _Commit:
                 sync(self._descriptor)
 
         sync_folder()
-        if self._shards and _exists(index := self._drafts.path(0)):
+        if self._shards and _exists(index := self._temps.path(0)):
             if SINGLE in (path.name for path in self._stale):
-                # Loaders prefer it to an index, so until now they have taken the old checkpoint.
+                # Loaders prefer the single file to an index, so until now they have taken the old checkpoint.
                 (self._folder / SINGLE).unlink(missing_ok=True)
                 sync_folder()
             self._name_shards()
@@ -209,31 +209,31 @@ class _Commit:
             with suppress(*tolerated):
                 path.unlink(missing_ok=True)
         with suppress(*tolerated):
-            self._drafts.sweep(self._indexed)
+            self._temps.sweep(self._indexed)
         if self._stale:
             sync_folder()
 
     def _name_shards(self) -> None:
-        sources = self._copies or self._shard_drafts()
+        sources = self._copies or self._temp_shards()
         left = [pair for pair in zip(sources, self._shards, strict=True) if _exists(pair[0])]
         # A loader that has read the old index must not find an old shard after a new one.
         for _, shard in left:
             shard.unlink(missing_ok=True)
-        for draft, shard in left:
+        for temp, shard in left:
             try:
-                os.link(draft, shard)
+                os.link(temp, shard)
             except OSError:
-                os.replace(draft, shard)
+                os.replace(temp, shard)
 
     def _recover(self) -> None:
         try:
             if self._deciding is not None:
-                self._kept = self._shard_drafts()
+                self._kept = self._temp_shards()
                 with suppress(OSError):
                     self._finish_or_undo(self._deciding)
                     self._kept = []
                 self._deciding = None
-            self._drafts.close(self._kept)
+            self._temps.close(self._kept)
             for folder in self._missing_folders:
                 with suppress(OSError):
                     folder.rmdir()
@@ -242,7 +242,7 @@ class _Commit:
             raise
 
     def _finish_or_undo(self, deciding: Path) -> None:
-        """Raises if the interim index may have to stay."""
+        """Finish the save if it has taken effect, or else undo it. Raises if the interim index may stay."""
         if _exists(deciding):
             for shard in self._placed:
                 shard.unlink(missing_ok=True)
@@ -253,22 +253,22 @@ class _Commit:
             if self._shards and (self._folder / SINGLE).is_file():
                 self._target.unlink()
                 return
-            for draft, shard in zip(self._shard_drafts(), self._shards, strict=True):
-                if not _exists(draft) and _exists(self._drafts.path(0)):
-                    os.replace(shard, draft)
+            for temp, shard in zip(self._temp_shards(), self._shards, strict=True):
+                if not _exists(temp) and _exists(self._temps.path(0)):
+                    os.replace(shard, temp)
             raise
 
-    def _shard_drafts(self) -> list[Path]:
-        return [self._drafts.path(number) for number in range(1, len(self._shards) + 1)]
+    def _temp_shards(self) -> list[Path]:
+        return [self._temps.path(number) for number in range(1, len(self._shards) + 1)]
 
     def _accesses(self) -> dict[Path, Access | None]:
-        """What each new file is to have: that of its namesake, or else of the old weights' most private."""
+        """Each new file gets the access of the file that it replaces, or of the most private old weights."""
         single, index = self._folder / SINGLE, self._folder / INDEX
         weights = [path for path in self._earlier_files() if path != index]
         if single in weights and single.exists():
             weights = [single]
         else:
-            # Shards that the index does not name are leftovers, and those that it names may be drafts.
+            # Shards that the index does not name are leftovers, and it may name temporary files.
             with suppress(*_UNREADABLE):
                 weights = sorted(filter(Path.is_file, self._indexed())) or weights
         old = {path: access for path in weights if (access := Access.of(path))}
@@ -318,13 +318,13 @@ def _check_configuration(config: Path, name: str) -> None:
         )
 
 
-def _postdate(draft: Path, stale: list[Path]) -> None:
-    """Make it the newest, though another clock may have dated the others, or the same tick of this one."""
+def _postdate(temp: Path, stale: list[Path]) -> None:
+    """Date a file after the stale ones, which may have been dated by another clock or in the same tick."""
     with suppress(OSError):
         theirs = max((path.stat().st_mtime_ns for path in stale if path.exists()), default=0)
         for step in _TIME_STEPS_NS:
-            if (ours := draft.stat()).st_mtime_ns <= theirs:
-                os.utime(draft, ns=(ours.st_atime_ns, theirs + step))
+            if (ours := temp.stat()).st_mtime_ns <= theirs:
+                os.utime(temp, ns=(ours.st_atime_ns, theirs + step))
 
 
 def _exists(path: Path) -> bool:

@@ -23,7 +23,7 @@ def closer(descriptors: list[int]) -> Callable[[], object]:
 
 
 def is_spare(descriptor: int) -> bool:
-    """Whether it may be held for long. They are numbered from the lowest free, so half are left to others."""
+    """Whether it may stay open for long. The lowest free number is given out, so half stay for others."""
     return descriptor < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
 

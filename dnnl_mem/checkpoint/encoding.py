@@ -26,7 +26,7 @@ _name_of = lru_cache(64)(dtypes.name_of)
 
 
 class Layout(NamedTuple):
-    """One file."""
+    """The header of one file, and where each of its tensors lies."""
 
     header: bytes
     """With its length before it, and its padding."""

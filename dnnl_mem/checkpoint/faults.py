@@ -48,6 +48,16 @@ def blame(path: Path) -> Iterator[None]:
         raise InvalidArgumentError(f"cannot load {str(path)!r}: {fault}") from None
 
 
+@contextmanager
+def naming(path: Path | str) -> Iterator[None]:
+    """Make an `OSError` name the file that the user asked for."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
 def refuse_other_formats(head: bytes) -> None:
     for magic, description in _OTHER_FORMATS.items():
         if re.match(magic, head):

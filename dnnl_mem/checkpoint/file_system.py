@@ -27,7 +27,7 @@ class Abilities(NamedTuple):
 
 
 def probe_local(first: Path, second: Path) -> Abilities:
-    """Where `O_TMPFILE` works, only a sandbox may forbid anything. Both names must be unused."""
+    """Probe a folder where `O_TMPFILE` works, so only a sandbox can refuse. Both names must be unused."""
     return Abilities(renames=refusal(os.rename, first, second) == errno.ENOENT)
 
 
@@ -37,7 +37,7 @@ def probe(empty: int, first: Path, second: Path, create: Callable[[Path], object
     if not writes_anywhere:
         # rclone finishes an empty file only some time after it has been closed, and so after its removal.
         refusal(os.write, empty, b"\0")
-        # Mountpoint for S3 has dropped that file instead. It may refuse to remove another, but not a folder.
+        # Mountpoint for S3 may refuse to remove a second file, so the rename is tried on a folder.
         first.mkdir()
         code = refusal(os.replace, first, second)
         refusal(os.rmdir, first if code else second)
@@ -79,7 +79,7 @@ def _attributes(path: Path) -> int:
 
 
 def refusal(call: Callable[..., object], *arguments: object) -> int | None:
-    """The error's number, if the call fails. Mounts differ too widely in these for a list of them."""
+    """The error's number, if the call fails. Any error counts, since mounts refuse in so many ways."""
     try:
         call(*arguments)
     except OSError as error:

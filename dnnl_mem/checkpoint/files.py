@@ -61,7 +61,7 @@ def _open_shards(paths: list[Path], readers: ExitStack) -> list[Shard]:
         shards.append(read_header(reader))
         if len(shards) > 1:
             reader.give_up_descriptor()
-    # A save that overtook us would have given old shards first and new ones after.
+    # A save that committed meanwhile would have given us old shards first and new ones after.
     for shard in shards[:-1]:
         if not shard.reader.is_at_its_path():
             with blame(shard.reader.path):

@@ -134,7 +134,7 @@ def _configured(folder: Path) -> Path | None:
 def _refuse_hidden_shards(folder: Path, names: list[str]) -> None:
     """A sharded `save_pretrained` leaves an earlier single file in place, which transformers then loads."""
     single, indexed = folder / SINGLE, _shards_of(folder / INDEX)
-    # Hidden shards are the drafts of our own save, which takes effect when it removes the single file.
+    # Hidden shards are temporary files of our own save, which takes effect when it removes the single file.
     shards = {path for path in indexed if not path.name.startswith(".")} - {single}
     numbered = {folder / name for each in _series(names) if each.stem == "model" for name in each.names}
     if not (present := sorted(filter(os.path.exists, shards | numbered))):

@@ -20,7 +20,7 @@ METADATA = "__metadata__"
 _MAX_DIMENSIONS = 64  # NumPy's limit
 _PREFIX = 8
 
-# The format's name, then ours and the bits in an element.
+# By the format's name for a dtype, our name and the bits in an element.
 DTYPES = {
     "BOOL": ("bool", 8),
     "F4": ("uint8", 4),

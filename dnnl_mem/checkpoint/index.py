@@ -35,42 +35,42 @@ class Index:
                 if name not in paths:
                     paths[name] = inside(path.parent, name)
         self.shards = sorted(set(paths.values()))
-        self._homes: dict[str, Path] = {tensor: paths[name] for tensor, name in weight_map.items()}
+        self._listed: dict[str, Path] = {tensor: paths[name] for tensor, name in weight_map.items()}
 
     def missing(self) -> list[str]:
         """The names of the shards that are not there."""
         return [self._name(shard) for shard in self.shards if not os.path.exists(shard)]
 
     def select(self, shards: list[Shard]) -> list[Shard]:
-        """Leave each tensor in one shard: the one that the index names, where it names any."""
+        """Leave each tensor in one shard only. If the index names a shard for it, that is the one."""
         holders: defaultdict[str, list[Path]] = defaultdict(list)
         for shard in shards:
             for tensor in shard.tensors:
                 holders[tensor.name].append(shard.reader.path)
-        homes = {name: self._home(name, paths) for name, paths in holders.items()}
-        if absent := sorted(self._homes.keys() - homes.keys()):
+        chosen = {name: self._choose(name, paths) for name, paths in holders.items()}
+        if absent := sorted(self._listed.keys() - chosen.keys()):
             with blame(self.path):
                 raise Fault(
                     f"it names {show(absent)}, which no shard holds; {_SAME_REVISION}, or remove those "
                     "names from the index if the model does not need them"
                 )
-        if unlisted := sorted(homes.keys() - self._homes.keys()):
+        if unlisted := sorted(chosen.keys() - self._listed.keys()):
             warn(
                 f"{str(self.path)!r} does not name {show(unlisted)}, which its shards hold. They are "
                 f"loaded too, as in transformers; {_SAME_REVISION}"
             )
         return [
-            shard._replace(tensors=[each for each in shard.tensors if homes[each.name] == shard.reader.path])
+            shard._replace(tensors=[each for each in shard.tensors if chosen[each.name] == shard.reader.path])
             for shard in shards
         ]
 
-    def _home(self, tensor: str, holders: list[Path]) -> Path:
-        home = self._homes.get(tensor)
-        if home is None and len(holders) == 1:
+    def _choose(self, tensor: str, holders: list[Path]) -> Path:
+        listed = self._listed.get(tensor)
+        if listed is None and len(holders) == 1:
             return holders[0]
-        if home is not None and home in holders:
-            return home
-        said = "no shard" if home is None else show(self._name(home))
+        if listed is not None and listed in holders:
+            return listed
+        said = "no shard" if listed is None else show(self._name(listed))
         with blame(self.path):
             raise Fault(
                 f"it gives {said} for tensor {show(tensor)}, which lies in "

@@ -3,9 +3,9 @@
 Invariants:
 
 - The lock is a read lock on one byte of the folder. Nobody can have a write lock on a folder, so taking it
-  never blocks, and a `flock` is a different thing. A save goes on when it finds that nobody else has one.
-- A commit has a thread of its own, where no signal handler runs. So a handler that saves, or waits for a
-  save, finds the commit that it interrupted moving on, and lands after it.
+  never blocks, and no `flock` conflicts with it. A save goes on when it finds that nobody else has one.
+- A commit has a thread of its own, where no signal handler runs. So if a handler saves, or waits for a
+  save, the commit that it interrupted still ends, and the handler's own save comes after it.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _this_thread = _ThreadState()
 
 
 def try_lock_file(descriptor: int) -> bool:
-    """Take the only lock on a file, unless someone has one. True also if the file system has no locks."""
+    """Lock a file exclusively. Return false if someone has it locked, and true if there are no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -70,20 +70,20 @@ def lock_folder(descriptor: int, folder: Path, check: Callable[[], object]) -> N
                 "stopped; continue or end that process, or save elsewhere",
                 str(folder),
             )
-        # Two that came at once have both stepped back. The `random` module's state is the program's.
+        # Two saves may have stepped back at once, so the pause is random. `random` is left to the program.
         time.sleep(_LONGEST_PAUSE_SECONDS * os.urandom(1)[0] / 255)
 
 
 def unlock(descriptor: int) -> None:
-    """Give up either lock. Closing would not, while a forked child shares the descriptor."""
+    """Give up a file's or a folder's lock. Closing would not, while a forked child shares the descriptor."""
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_UN)
     with suppress(OSError):
         _byte_lock(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
 
 
-def run_apart(commit: Callable[[Callable[[], None]], object]) -> None:
-    """Run a commit on another thread, if one can be had. However this call ends, the commit has ended.
+def run_on_thread(commit: Callable[[Callable[[], None]], object]) -> None:
+    """Run a commit on another thread, if one can be had. The commit always ends before this call does.
 
     The commit is given a function that raises once the caller has been interrupted.
     """

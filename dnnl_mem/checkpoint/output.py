@@ -1,8 +1,8 @@
 """Writing one new file from many threads, as fast as the disk takes it.
 
-Buffered writes to a file take turns, and leave the disk idle until `fsync`. So whole pages go round the page
-cache where the system lets them, and the rest is sent on its way as soon as it is written. The file is never
-mapped, since a full disk would then be a `SIGBUS`.
+Buffered writes to a file run one at a time, and leave the disk idle until `fsync`. So whole pages bypass the
+page cache where the system allows it, and the writeback of the rest is started at once. The file is never
+mapped, since a full disk would then raise `SIGBUS`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import os
 from mmap import PAGESIZE
 
 from dnnl_mem import _os
+from dnnl_mem.checkpoint.faults import naming
 from dnnl_mem.layout.host import bytes_at
 
 # A smaller write is not worth a trip to the disk of its own.
@@ -33,7 +34,7 @@ class Output:
         self._direct = direct
 
     def reserve(self, nbytes: int) -> None:
-        """Find a full disk now. Besides, direct writes that extend a file would take turns."""
+        """Allocate the file, so that a full disk shows now and direct writes can run in parallel."""
         # Where the file system has no such call, `os.posix_fallocate` would write to every block instead.
         if not self.in_order and _os.fallocate(self._plain, 0, 0, nbytes):
             if (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -43,7 +44,7 @@ class Output:
         self._write_plain(memoryview(data), offset)
 
     def write(self, address: int, nbytes: int, offset: int) -> None:
-        """Write host memory, which is quickest if it lies within a page as `offset` does."""
+        """Write host memory, which is quickest if it starts as far into a page as `offset` does."""
         data, direct = bytes_at(address, nbytes), self._direct
         if direct is not None and nbytes >= _LARGE_BYTES and (address - offset) % PAGESIZE == 0:
             head, tail = -offset % PAGESIZE, nbytes - (offset + nbytes) % PAGESIZE
@@ -51,7 +52,7 @@ class Output:
             try:
                 head += os.pwrite(direct, data[head:tail], offset + head)
             except OSError:
-                # A file system may refuse only now, or refuse a driver's memory. A real fault comes again.
+                # A file system may refuse direct writes, or a driver's memory. A real fault recurs below.
                 self._direct = None
             data, offset = data[head:], offset + head
         self._write_plain(data, offset)
@@ -59,13 +60,10 @@ class Output:
             _os.sync_file_range(self._plain, offset, len(data), _SYNC_FILE_RANGE_WRITE)
 
     def _write_plain(self, data: memoryview, offset: int) -> None:
-        while data:
-            try:
+        with naming(self._path):
+            while data:
                 count = os.pwrite(self._plain, data, offset)
-            except OSError as error:
-                error.filename = self._path
-                raise
-            data, offset = data[count:], offset + count
+                data, offset = data[count:], offset + count
 
 
 def sync(descriptor: int) -> None:

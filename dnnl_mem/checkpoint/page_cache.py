@@ -1,8 +1,8 @@
 """Asking whether a file's bytes are in Linux's page cache, and how to read those that are not.
 
-A read with `RWF_NOWAIT` cannot be the question: it starts to fill the cache, and several file systems lack
-it. `mincore` needs a mapping, but that is never accessible, so truncating the file cannot fault. For a file
-that the process neither owns nor may write, it says that everything is cached.
+We ask `mincore`, because a read with `RWF_NOWAIT` starts to fill the cache, and several file systems lack it.
+The mapping that `mincore` needs is never accessible, so truncating the file cannot cause a fault. For a file
+that the process neither owns nor may write, `mincore` says that everything is cached.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class PageCache:
 
     def holds(self, offset: int) -> bool:
         """Whether the byte at `offset` is known to be cached."""
-        # No page lies past the end, so that one shows whether Linux answers truly.
+        # A page past the end is never cached, so asking about it shows whether Linux answers truly.
         return not self.lacks(offset) and self.lacks(self._past_end)
 
 

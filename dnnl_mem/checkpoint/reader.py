@@ -4,7 +4,7 @@ Invariants:
 
 - Bytes come only from the file that was first opened. While its descriptor is held, a rename over it or its
   removal does no harm; once the descriptor is given up, either makes the next read raise.
-- Linux stamps a file before it changes the bytes, so `check_unchanged` vouches for all reads before it.
+- Linux updates a file's times before its bytes, so `check_unchanged` vouches for all reads before it.
 - A file that has once been found changed is never trusted again.
 - Any thread may read or close. A read holds the descriptor until it ends, so its number is not reused.
 """
@@ -44,7 +44,7 @@ class _Held:
         self.opened: list[int] = []
         self.cache: PageCache | None = None
         self.direct: _Held | None = None
-        """The same file, opened with `O_DIRECT`. That flag would hold for every read of a descriptor."""
+        """The same file, opened with `O_DIRECT`. That flag applies to every read of a descriptor."""
         self.__del__ = closer(self.opened)
 
     def page_cache(self, size: int) -> PageCache:
@@ -111,12 +111,12 @@ class Reader(Unique):
         self._closed, self._held = True, None
 
     def give_up_descriptor(self) -> None:
-        """If the process is short of them. Each later read opens the file for itself, and checks it."""
+        """Close the file if descriptors are scarce. Each later read then opens and checks it for itself."""
         if self._held is not None and not is_spare(self._held.descriptor):
             self._held = None
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """Bytes that are known to be of the first version."""
+        """Read bytes, and check that the file has not changed since it was opened."""
         buffer = bytearray(nbytes)
         self._call(self._fill, memoryview(buffer), offset)
         self.check_unchanged()
@@ -133,14 +133,16 @@ class Reader(Unique):
         """Whether these bytes are better read by `read_sectors`."""
         if not self._reads_directly or (held := self._held) is None or self.is_streamed:
             return False
-        return held.page_cache(self.size).lacks(_witness(offset, nbytes))
+        return held.page_cache(self.size).lacks(_sample_offset(offset, nbytes))
 
     def needs_order(self, offset: int, nbytes: int) -> bool:
         """Whether these bytes of a streamed file must be read from first to last, by one thread."""
-        return (held := self._held) is None or not held.page_cache(self.size).holds(_witness(offset, nbytes))
+        return (held := self._held) is None or not held.page_cache(self.size).holds(
+            _sample_offset(offset, nbytes)
+        )
 
     def read_sectors(self, buffer: int, offset: int, nbytes: int) -> None:
-        """Read whole sectors, round the page cache if possible. The bytes start at `offset % SECTOR`."""
+        """Read whole sectors, bypassing the page cache if possible. The bytes start at `offset % SECTOR`."""
         self._call(self._fill_sectors, buffer, offset, nbytes)
 
     def check_unchanged(self) -> None:
@@ -192,7 +194,7 @@ class Reader(Unique):
         except FileNotFoundError:
             if os.path.islink(self._absolute):
                 raise Fault(f"it is a link to a missing file; {DOWNLOAD}") from None
-            # Callers have just seen it, so a save has overtaken them.
+            # Our caller has just seen the file, so a concurrent save has removed it.
             raise Fault(_CHANGED.format("removed")) from None
 
     def _fill(self, descriptor: int, buffer: memoryview, offset: int) -> None:
@@ -223,7 +225,7 @@ class Reader(Unique):
             self._changed = True
         elif now.st_ctime_ns != change_time:
             # A writer can put the modification time back, as `cp -p` may, but never the change time. That
-            # one also moves when the file gains or loses a name, which excuses it once.
+            # also moves when the file gains or loses a name, so it may move once for each such change.
             seen = now.st_ctime_ns, _links(descriptor, now)
             if seen[1] == links:
                 self._changed = True
@@ -240,6 +242,6 @@ def _links(descriptor: int, status: os.stat_result) -> tuple[int, str]:
         return status.st_nlink, ""
 
 
-def _witness(offset: int, nbytes: int) -> int:
-    """One page stands for all. Reading ahead from earlier bytes reaches the last whole one last."""
+def _sample_offset(offset: int, nbytes: int) -> int:
+    """A byte that tells whether a range is cached. It lies near the end, which read-ahead reaches last."""
     return offset + max(0, nbytes - SECTOR)

@@ -1,7 +1,7 @@
 """Borrowing from a PyTorch storage, which can move its bytes while we hold it.
 
 It does so in `share_memory_`, in `resize_` and when it is sent to a worker, and frees the old bytes whoever
-refers to the tensor. Each use of ours looks first whether that has happened. Invariants:
+refers to the tensor. Each use of ours first checks whether that has happened. Invariants:
 
 - On the host, the right to free the bytes is ours for as long as any loan of them lives. So arrays over them
   stay valid. The last loan gives the right back, or frees the bytes if the storage has left them.
@@ -36,7 +36,7 @@ _NOTE_TIME = ctypes.cast(_os.libc.time, ctypes.c_void_p).value or 0
 
 # By device, a stream that follows our work on torch's memory. torch may use it at any time, so it never ends.
 _followers: dict[Hashable, int] = {}
-# By the place of a storage's data pointer, and that pointer.
+# Keyed by the index in `WORDS` of a storage's data pointer, and by that pointer's value.
 _allocations: dict[tuple[int, int], _Allocation] = {}
 _lock = _os.new_lock()
 
@@ -74,13 +74,13 @@ class _Hold:
 
     def outlast(self, queue: Queue) -> None:
         if _is_torchs(self._storage) and not self._storage.resizable():
-            # The bytes are not its allocator's, which may refuse to be told of a stream.
+            # torch's allocator does not own these bytes, and may refuse to record a stream for them.
             return
         if (record := self._record or self._find_follower(queue)) is None:
             queue.wait()
         else:
             queue.precede(record[0], queue.context.driver)
-            # Each time, because torch may have freed the bytes and taken the same ones again.
+            # We tell torch each time, because it may have freed the bytes and taken the same ones again.
             record[1]()
 
     def _find_follower(self, queue: Queue) -> tuple[int, Callable[[], object]] | None:
@@ -96,7 +96,7 @@ class _Hold:
 
 
 class _HostHold(_Hold):
-    """While any lives, the storage's deleter is one that frees nothing.
+    """While any such hold lives, the storage's deleter is replaced by one that frees nothing.
 
     torch's own `_swap_data_ptr_` is only in 2.13 and later. It would also make the storage fixed in size, and
     hide pinned memory from the allocator that guards its asynchronous copies.
@@ -123,7 +123,7 @@ class _HostHold(_Hold):
                 allocation.take(place)
 
     def outlast(self, queue: Queue) -> None:
-        """The queue keeps this hold, and so the bytes."""
+        """Nothing is needed: the queue keeps this hold alive, and the hold keeps the bytes."""
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if finalizing() or not (place := getattr(self, "_place", 0)):
@@ -137,11 +137,11 @@ class _HostHold(_Hold):
 
 
 class _Allocation:
-    """How to free a storage's bytes, once that has been taken from it, and the ids of the holds on them.
+    """The real deleter of a storage's bytes, which we have taken from it, and the ids of the holds on them.
 
-    torch may pass its pointer to another storage, so it has let go only once it has called our deleter. That
-    is C's `time`, which writes to its argument. But some allocators, such as that of pinned memory, look at
-    the argument. For them a changed pointer has to serve as the sign.
+    torch may pass its pointer to another storage, so it has let go only once it has called our deleter. We
+    use C's `time` for that, which marks its argument. Some allocators, such as that of pinned memory, read
+    the argument, so we cannot replace it. For them we take a changed pointer to mean that torch has let go.
     """
 
     __slots__ = ("argument", "deleter", "holds", "stand_in")

@@ -101,11 +101,11 @@ def discard(address: int, nbytes: int) -> None:
 
 
 def map_huge_pages(nbytes: int) -> tuple[mmap.mmap, int] | None:
-    """Return an owner and the address of zeros that a forked child shares; `None` without huge pages.
+    """Return an owner and the address of zeroed huge pages that a forked child shares, or `None`.
 
     Shared memory seldom gets huge pages unasked, but since Linux 6.1 it can be collapsed into them.
     """
-    # Every page is taken at once, which for too many would end the process instead of raising.
+    # Every page is taken at once, so for too large a size Linux would kill the process instead of refusing.
     if not HUGE_PAGE <= nbytes <= os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
         return None
     owner, address = map_anonymous(nbytes, HUGE_PAGE, overcommit=True)

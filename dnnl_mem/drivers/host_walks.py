@@ -13,7 +13,7 @@ from dnnl_mem.drivers.base import Walk
 
 _Array = NDArray[Any]
 
-# The address space from 1 on. NumPy takes a buffer at 0 for no buffer.
+# The address space from 1 on. NumPy treats a buffer at address 0 as missing.
 MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 # Where the bounds of the two sides overlap, NumPy copies the source first.
 _TEMPORARY_BYTES = 512 << 10
@@ -67,7 +67,7 @@ def _assign(dst: _Array, src: _Array) -> None:
 
 
 def copy_rows(dst: int, dst_table: int, src: int, src_table: int, count: int, nbytes: int) -> None:
-    """As `RowKernel.copy`."""
+    """Do what `RowKernel.copy` describes."""
     if nbytes > _TEMPORARY_BYTES // 16:
         for to, source in zip(
             _offsets(dst_table, count, nbytes).tolist(),
@@ -87,7 +87,7 @@ def _offsets(table: int, count: int, nbytes: int) -> _Array:
 
 
 def _runs(address: int, table: int, count: int, nbytes: int) -> tuple[_Array, _Array | None]:
-    """An array with a run at every byte, and the indices of those in the table; or the packed runs."""
+    """An array of runs and the table's indices into it. With a table, a run starts at every byte."""
     if not table:
         return np.ndarray(count, _item(nbytes), MEMORY, address - 1), None
     offsets = _offsets(table, count, nbytes)

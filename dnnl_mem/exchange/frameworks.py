@@ -28,7 +28,7 @@ _PER_THREAD_STREAM = 2
 _JAX_BACKENDS = "jax._src.xla_bridge"
 _JAX_CALLBACKS = ("jax._src.callback", "jax._src.debugging")
 _POLL_SECONDS, _STUCK_SECONDS = 0.0002, 1.0
-# Their tensors never change, which the capsules that they make cannot say.
+# These frameworks' tensors never change, but their DLPack capsules cannot say so.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
 
 _jax_was_inherited = False
@@ -41,7 +41,7 @@ def _connect_torch_cuda(torch: Any, driver: Driver) -> Ask | None:
 
 
 def _find_torch_cuda(frameworks: Frameworks, torch: Any, handle: int) -> Queue | None:
-    """torch never destroys a stream of its own. One that it was given has its handle for an id."""
+    """torch never destroys a stream of its own. An external one is known by its id, which is its handle."""
     index = frameworks.driver.dialect.device[1]
     is_external = handle and torch.cuda.current_stream(index).stream_id == handle
     return _cuda_stream(frameworks, handle, None, bool(is_external))
@@ -74,7 +74,7 @@ def _cuda_stream(frameworks: Frameworks, handle: int, owner: object, is_external
 
 
 def _connect_torch_xpu(torch: Any, driver: Driver) -> Ask | None:
-    """torch has its own numbers for the GPUs."""
+    """torch numbers the GPUs in its own way, so ours is found by its native handle."""
     if not torch.xpu.is_initialized():
         return None
     with _os.import_lock:
@@ -125,7 +125,7 @@ def _wait_for_jax(bridge: Any) -> None:
 
 
 def _wait_unless_stuck(array: Any) -> bool:
-    """A callback that is ours, or that does not return, may be waiting for us. That order is the user's."""
+    """Wait for an array, but not inside a JAX callback or behind a stuck one, which may be waiting for us."""
     if is_within(*_JAX_CALLBACKS):
         return False
     moving = time.monotonic()
@@ -181,14 +181,14 @@ def open_device_of(stream: Any) -> tuple[Driver, int | None]:
 
 
 def _queue_of(frameworks: Frameworks, queue: Any, device_module: Any = None) -> Queue | None:
-    """Ours for a framework's queue object, such as `dpctl.SyclQueue` or `torch.xpu.Stream`, if it is one."""
+    """Our queue for an object such as `dpctl.SyclQueue` or `torch.xpu.Stream`; `None` for anything else."""
     if (wait := getattr(queue, "synchronize", None) or getattr(queue, "wait", None)) is None:
         return None
     return _on_host(frameworks, queue, wait, getattr(queue, "query", bool), device_module)
 
 
 def _on_host(frameworks: Frameworks, name: Hashable, wait: Ask, is_idle: Ask, device_module: Any) -> Queue:
-    """Those of torch's device modules that have graphs can say when a wait or a query would break one."""
+    """A queue that the host waits for. It is left alone while torch's `device_module` captures a graph."""
     is_capturing = getattr(device_module, "is_current_stream_capturing", bool)
 
     def wait_unless_capturing() -> None:
@@ -208,7 +208,7 @@ def queues_of_producer(frameworks: Frameworks, tensor: object) -> tuple[Queue, .
 
 
 def queues_of_consumer(frameworks: Frameworks, named: Any) -> tuple[Queue, ...]:
-    """The same for an export, given its DLPack `stream` or its array interface. dpctl has a default."""
+    """The queue that an export's DLPack `stream` or array interface names, or else dpctl's default."""
     dpctl = sys.modules.get("dpctl")
     if dpctl is not None and frameworks.driver.info.backend == "level_zero":
         # dpctl cannot take memory on a device that SYCL hides.

@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What a handle says. With no bytes to share, its key leads nowhere."""
+    """What a handle says. An empty storage's handle has a key of zeros."""
 
     key: Key
     backend: str

@@ -53,7 +53,7 @@ class Link:
 
     def check_exporter(self) -> None:
         """Raise if the exporter has gone."""
-        # It never writes to this connection, so all there can be to read is the end.
+        # The exporter never writes to this connection, so it is readable only once it has ended.
         if self._is_ready(select.POLLIN, 0):
             raise _gone()
 
@@ -85,7 +85,7 @@ class Link:
     def release(self, number: int) -> None:
         if not self._send_release(number):
             self._unsent.append(number)
-            # The exporter is behind or stopped, and no later call of ours may come. Unlike `threading`,
+            # The exporter is slow or stopped, and we may never be called again. Unlike `threading`,
             # this way to start a thread takes no lock. It fails only when the process is ending anyway.
             if self._flushing.acquire(blocking=False):
                 try:
@@ -105,7 +105,7 @@ class Link:
                 return
 
     def _send_release(self, number: int) -> bool:
-        """Return whether that is dealt with. A connection that has ended holds nothing."""
+        """Return false if it must be sent again. A connection that has ended holds nothing to release."""
         try:
             self._socket.post(wire.REQUEST.pack(wire.RELEASE, number, 0, b"", b""))
         except OSError as error:

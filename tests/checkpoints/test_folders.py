@@ -93,7 +93,7 @@ CHOSEN = {
     "a single file after shards": ([*indexed(INDEX, TWO), SINGLE], [SINGLE]),
     "a bare index": ([SINGLE, (INDEX, TWO)], [SINGLE]),
     "an index of the single file alone": ([SINGLE, (INDEX, [SINGLE])], [SINGLE]),
-    "the drafts of a killed save": ([SINGLE, *indexed(INDEX, [".saving-1", ".saving-2"])], [SINGLE]),
+    "the temporary files of a killed save": ([SINGLE, *indexed(INDEX, [".saving-1", ".saving-2"])], [SINGLE]),
     "a consolidated copy": ([SINGLE, "consolidated.safetensors"], [SINGLE]),
     "an adapter": ([SINGLE, "adapter_model.safetensors"], [SINGLE]),
     "a variant": ([SINGLE, "model.fp16.safetensors"], [SINGLE]),

@@ -85,7 +85,7 @@ def everything_about(path):
 @pytest.mark.parametrize("default", [False, True], ids=["", "a default ACL"])
 @pytest.mark.parametrize("permissions", [0o2640, acl(guest=4, group=0)], ids=["mode", "ACL"])
 @pytest.mark.parametrize(("old", "new"), [("file", "file"), ("file", "two"), ("four", "two"), ("two", "one")])
-def test_all_but_the_values_stays_and_no_draft_is_more_open(folder, old, new, permissions, default, kind):
+def test_all_but_the_values_stays_and_no_temp_file_is_more_open(folder, old, new, permissions, default, kind):
     before = old_checkpoint(folder, old, permissions)
     for path in folder.iterdir():
         os.setxattr(path, "user.licence", b"mit")
@@ -95,8 +95,8 @@ def test_all_but_the_values_stays_and_no_draft_is_more_open(folder, old, new, pe
     seen = set()
 
     def look(*_):
-        for draft in folder.glob(".*"):
-            seen.update(rights(draft))
+        for temp in folder.glob(".*"):
+            seen.update(rights(temp))
 
     def set_and_look(*arguments, real=os.setxattr):
         look()

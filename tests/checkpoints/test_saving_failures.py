@@ -118,7 +118,7 @@ def test_the_folders_that_killed_saves_of_version_0_1_0_left(folder, no_syncs):
         assert (value_in(folder), set(os.listdir(folder))) == (NEXT, files_of(form))
 
 
-def test_drafts_stay_while_the_index_that_may_name_them_cannot_be_read(folder):
+def test_temp_files_stay_while_the_index_that_may_name_them_cannot_be_read(folder):
     def refuse(name, *paths):
         if name in ("link", "replace") and paths[1].name == SECOND:
             raise OSError(errno.ENOSPC, "no room for the name")
@@ -174,7 +174,7 @@ def test_an_error_at_each_step(folder, no_syncs, old, new, kind):
     for step in itertools.count():
         start_again(folder, old)
 
-        # A draft that cannot be removed has to stay.
+        # A temporary file that cannot be removed has to stay.
         def fails(now, name, path, step=step):
             return now == step and not (name == "unlink" and path.name.startswith("."))
 
@@ -326,14 +326,14 @@ def test_a_failing_device_leaves_the_old_checkpoint(sim, sim_engine, folder):
     assert assert_whole_and_tidy(folder, "two", "two") == OLD
 
 
-def test_drafts_that_someone_removes_cost_nothing_else(folder):
-    def remove_drafts(*_):
-        for draft in folder.glob(".*"):
-            draft.unlink()
+def test_temp_files_that_someone_removes_cost_nothing_else(folder):
+    def remove_temp_files(*_):
+        for temp in folder.glob(".*"):
+            temp.unlink()
 
     save(folder, "two", OLD)
     with file_system("nfs"), pytest.raises(FileNotFoundError):
-        dm.save_safetensors(folder / SINGLE, weights(NEW), progress=remove_drafts)
+        dm.save_safetensors(folder / SINGLE, weights(NEW), progress=remove_temp_files)
     assert assert_whole_and_tidy(folder, "two", "file") == OLD
 
 

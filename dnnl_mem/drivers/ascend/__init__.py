@@ -29,7 +29,7 @@ def open_device(name: str, share: Driver | None) -> Driver:
     names = [f"ascend:{index}" for index in range(devices.count(acl))]
     if name not in names:
         raise DeviceNotFoundError(f"there is no {name}; the Ascend devices are {', '.join(names)}")
-    context = runtime.Context.retain_default(acl, names.index(name))
+    context = runtime.AscendContext.retain_default(acl, names.index(name))
     try:
         if share is not None and share.native.context != context.handle:
             raise UnsupportedError(
@@ -43,7 +43,7 @@ def open_device(name: str, share: Driver | None) -> Driver:
 
 def adopt_device(context: int, device: int, driver: int | None) -> Driver:
     """Borrow an `aclrtContext`. `device` is the index of its device, and `driver` is not used."""
-    borrowed = runtime.Context(runtime.load(), context, device, owned=False)
+    borrowed = runtime.AscendContext(runtime.load(), context, device, owned=False)
     actual = ctypes.c_int32()
     if not context or not borrowed.attempt("aclrtGetDevice", actual):
         raise InvalidArgumentError(

@@ -1,7 +1,7 @@
 """Copies of evenly spaced runs, by `aclrtMemcpy2dAsync`.
 
 - The symbol exists on runtimes, drivers and chips that refuse some directions or all. So a direction is used
-  only after a trial on a private stream has given the right bytes. The verdict is kept.
+  only after a trial on a private stream has given the right bytes. Each direction is tried once.
 - It has no rule on alignment, unlike `aclrtMemcpyAsync`, so it also queues unaligned contiguous copies.
 - Only pinned host memory is queued. For pageable memory we wait, and call `aclrtMemcpy2d`.
 - The runtime has no two-dimensional path for managed memory. For that we wait, and the host moves the runs.
@@ -23,7 +23,7 @@ from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.drivers.ascend.bindings import Status
 from dnnl_mem.drivers.ascend.memory import Memory
 from dnnl_mem.drivers.ascend.options import Options
-from dnnl_mem.drivers.ascend.runtime import Context, expecting_refusals, passes
+from dnnl_mem.drivers.ascend.runtime import AscendContext, expecting_refusals, passes
 from dnnl_mem.drivers.ascend.waiting import Waiter
 from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.drivers.groups import Copy2d
@@ -35,7 +35,7 @@ COPY_KINDS = {
     DOWN: bindings.MEMCPY_DEVICE_TO_HOST,
     ACROSS: bindings.MEMCPY_DEVICE_TO_DEVICE,
 }
-RELAY_BYTES = 4 << 20
+BUFFER_BYTES = 4 << 20
 
 _MAX_WIDTH = 5_000_000
 _MAX_HEIGHT = 5 << 20
@@ -70,7 +70,7 @@ class AscendCopy2d(Copy2d):
     """The two-dimensional copies of one context, in those of `directions` that pass their trial."""
 
     def __init__(
-        self, context: Context, memory: Memory, waiter: Waiter, directions: Iterable[Direction]
+        self, context: AscendContext, memory: Memory, waiter: Waiter, directions: Iterable[Direction]
     ) -> None:
         self._context = context
         self._memory = memory
@@ -79,7 +79,7 @@ class AscendCopy2d(Copy2d):
         self._verdicts: dict[Direction, bool | None] = dict.fromkeys(directions)
 
     def works(self) -> bool:
-        """Run the trials, and say whether any direction is left."""
+        """Run the trials, and return whether any direction has passed or is still untried."""
         self._run_trials()
         return any(verdict is not False for verdict in self._verdicts.values())
 
@@ -103,7 +103,9 @@ class AscendCopy2d(Copy2d):
         dst_managed, src_managed = self._memory.is_managed(dst), self._memory.is_managed(src)
         if dst_managed or src_managed:
             self._waiter.wait_for_stream(stream, None)
-            self._relay(rectangle, dst_managed or direction is DOWN, src_managed or direction is UP)
+            self._copy_through_buffer(
+                rectangle, dst_managed or direction is DOWN, src_managed or direction is UP
+            )
             return
         queueable = direction is ACROSS or self._memory.is_pinned(*rectangle.host_range(direction))
         for tile in rectangle.tiles():
@@ -134,9 +136,9 @@ class AscendCopy2d(Copy2d):
     def _copy_now(self, tile: Rectangle, direction: Direction) -> None:
         self._context.call("aclrtMemcpy2d", *tile, COPY_KINDS[direction])
 
-    def _relay(self, rectangle: Rectangle, host_writes: bool, host_reads: bool) -> None:
+    def _copy_through_buffer(self, rectangle: Rectangle, host_writes: bool, host_reads: bool) -> None:
         """Copy at once through a packed buffer. The flags say which sides the host can touch itself."""
-        for tile in rectangle.tiles(RELAY_BYTES, max(1, RELAY_BYTES // rectangle.width)):
+        for tile in rectangle.tiles(BUFFER_BYTES, max(1, BUFFER_BYTES // rectangle.width)):
             packed = np.empty((tile.height, tile.width), np.uint8)
             if host_reads:
                 packed[...] = _runs(tile.src, tile.src_pitch, tile)
@@ -148,7 +150,7 @@ class AscendCopy2d(Copy2d):
                 self._copy_now(tile._replace(src=packed.ctypes.data, src_pitch=tile.width), UP)
 
     def _run_trials(self) -> None:
-        """Judge each direction that has no verdict. Without memory or a stream to spare, none gets one."""
+        """Try each untried direction. If no memory or stream can be had, they all stay untried."""
         context, memory = self._context, self._memory
         with expecting_refusals(), contextlib.ExitStack() as undo:
             try:

@@ -17,12 +17,12 @@ import attrs
 
 from dnnl_mem.drivers.ascend import bindings, devices
 from dnnl_mem.drivers.ascend.bindings import Status
-from dnnl_mem.drivers.ascend.copy_2d import COPY_KINDS, RELAY_BYTES, AscendCopy2d
+from dnnl_mem.drivers.ascend.copy_2d import BUFFER_BYTES, COPY_KINDS, AscendCopy2d
 from dnnl_mem.drivers.ascend.ipc import AscendIpc
 from dnnl_mem.drivers.ascend.memory import ALIGNMENT, Memory
 from dnnl_mem.drivers.ascend.options import MemoryType, Options, parse
 from dnnl_mem.drivers.ascend.registration import AscendHostRegistration
-from dnnl_mem.drivers.ascend.runtime import Context, passes
+from dnnl_mem.drivers.ascend.runtime import AscendContext, passes
 from dnnl_mem.drivers.ascend.timing import seconds_between
 from dnnl_mem.drivers.ascend.waiting import Waiter
 from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Priority, Traits
@@ -55,7 +55,7 @@ class AscendDriver(Driver):
 
     copy_2d: AscendCopy2d | None
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AscendContext) -> None:
         self._context = context
         self._memory = memory = Memory(context)
         self._peers: weakref.WeakKeyDictionary[Driver, bool] = weakref.WeakKeyDictionary()
@@ -69,7 +69,7 @@ class AscendDriver(Driver):
         kinds = tuple(
             kind for kind in listed.kinds if kind is not Kind.SHARED or _is_offered(memory.has_managed)
         )
-        figures = memory.figures()
+        figures = memory.free_and_total()
         total_memory = listed.total_memory or (figures and figures[1])
         self.info = attrs.evolve(listed, abilities=abilities, kinds=kinds, total_memory=total_memory)
         self.host_registration = registration if "host_registration" in abilities else None
@@ -110,7 +110,7 @@ class AscendDriver(Driver):
         return self._memory.query(address)
 
     def free_memory(self) -> int | None:
-        figures = self._memory.figures()
+        figures = self._memory.free_and_total()
         return figures[0] if figures else None
 
     def can_reach(self, other: Driver) -> bool:
@@ -136,7 +136,7 @@ class AscendDriver(Driver):
 
     def create_stream(self, priority: Priority = Priority.NORMAL) -> int:
         if priority is Priority.LOW:
-            # The manual calls the argument reserved, so a release may refuse it.
+            # Huawei's manual calls the priority reserved, so a release may refuse it.
             stream = ctypes.c_void_p()
             if (
                 self._context.attempt("aclrtCreateStreamWithConfig", stream, _LEAST_PRIORITY, 0)
@@ -194,10 +194,10 @@ class AscendDriver(Driver):
         status = self._context.status("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
         if status in _REFUSED_COPY and kind == bindings.MEMCPY_DEVICE_TO_DEVICE:
             # Some drivers copy within the device only on a stream, so go by way of the host.
-            relay = ctypes.create_string_buffer(min(nbytes, RELAY_BYTES))
-            host = ctypes.addressof(relay)
-            for offset in range(0, nbytes, len(relay)):
-                count = min(len(relay), nbytes - offset)
+            buffer = ctypes.create_string_buffer(min(nbytes, BUFFER_BYTES))
+            host = ctypes.addressof(buffer)
+            for offset in range(0, nbytes, len(buffer)):
+                count = min(len(buffer), nbytes - offset)
                 self._copy_now(host, src + offset, count, bindings.MEMCPY_DEVICE_TO_HOST)
                 self._copy_now(dst + offset, host, count, bindings.MEMCPY_HOST_TO_DEVICE)
         elif status:

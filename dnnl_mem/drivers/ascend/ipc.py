@@ -16,7 +16,7 @@ import attrs
 from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.drivers.ascend.memory import Memory, Range, allocations
 from dnnl_mem.drivers.ascend.options import Options
-from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
@@ -52,10 +52,10 @@ class AscendIpc(Ipc):
     """Exports and imports the device memory of one context."""
 
     kinds = (Kind.DEVICE,)
-    # Whole huge pages: anything smaller may be carved from a page that holds other blocks.
+    # A huge page, since anything smaller may be carved from a page that holds other blocks.
     granularity = 2 << 20
 
-    def __init__(self, context: Context, memory: Memory) -> None:
+    def __init__(self, context: AscendContext, memory: Memory) -> None:
         self._context = context
         self._memory = memory
         self._device = _machine_index(context.index)

@@ -12,7 +12,7 @@ import mmap
 
 from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.drivers.ascend.options import DEVICE_ALLOCATOR, HOST_ALLOCATOR, Options
-from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.base import Allocation, Kind
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.errors import UnsupportedError
@@ -34,7 +34,7 @@ _PLAIN_POLICIES = {
 
 
 class Range(AddressRange):
-    """Memory as we handed it out. The runtime's own address lies `skipped` bytes lower."""
+    """Memory as our caller sees it. The runtime's own address lies `skipped` bytes lower."""
 
     __slots__ = ("device", "kind", "skipped")
 
@@ -69,7 +69,7 @@ def scratch_page() -> tuple[mmap.mmap, int]:
 class Memory:
     """Allocates the memory of one context, and describes addresses."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AscendContext) -> None:
         self._context = context
         self._refused = False
         self._has_ranges = context.acl.has("aclrtMemGetAddressRange")
@@ -138,8 +138,7 @@ class Memory:
         finally:
             self._free(Kind.SHARED, address)
 
-    def figures(self) -> tuple[int, int] | None:
-        """The device's free and total bytes."""
+    def free_and_total(self) -> tuple[int, int] | None:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         answered = self._context.attempt("aclrtGetMemInfo", bindings.HBM_MEM, free, total)
         if answered and is_capacity(total.value) and free.value <= total.value:

@@ -6,7 +6,7 @@ import mmap
 
 from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.drivers.ascend.memory import Range, registrations, scratch_page
-from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.groups import HostRegistration
 
@@ -18,7 +18,7 @@ class AscendHostRegistration(HostRegistration):
     domain = "ascend"
     granularity = mmap.PAGESIZE
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AscendContext) -> None:
         self._context = context
 
     def works(self) -> bool:

@@ -118,7 +118,7 @@ def _current_context(acl: Library) -> int | None:
     return None if acl.aclrtGetCurrentContext(handle) else handle.value
 
 
-class Context:
+class AscendContext:
     """A context of device `index`, through which every call that needs one is made."""
 
     def __init__(self, acl: Library, handle: int, index: int, *, owned: bool) -> None:
@@ -130,7 +130,7 @@ class Context:
         self._lost = False
 
     @classmethod
-    def retain_default(cls, acl: Library, index: int) -> Context:
+    def retain_default(cls, acl: Library, index: int) -> AscendContext:
         """Take a reference to the device's default context, which frameworks use too."""
         previous = _current_context(acl)
         handle = ctypes.c_void_p()

@@ -10,16 +10,16 @@ from __future__ import annotations
 import ctypes
 
 from dnnl_mem.drivers.ascend.bindings import Status
-from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.errors import InvalidArgumentError
 
 # Thirty years. An unsigned difference is centuries, even with a tick of one nanosecond.
 _IMPOSSIBLE_MILLISECONDS = 1e12
-# An event that was never recorded gives the second, and one shared between processes the third.
+# An event that was never recorded gives INTERNAL_ERROR, and one shared between processes NOT_SUPPORT.
 _NO_TIME = {Status.RT_EVENT_TIMESTAMP_INVALID, Status.RT_INTERNAL_ERROR, Status.RT_FEATURE_NOT_SUPPORT}
 
 
-def seconds_between(context: Context, start: int, end: int) -> float:
+def seconds_between(context: AscendContext, start: int, end: int) -> float:
     for event in (start, end):
         context.call("aclrtSynchronizeEvent", event)
         # Releases that lack this call are older than the Ascend 950.

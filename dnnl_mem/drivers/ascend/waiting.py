@@ -18,7 +18,7 @@ import math
 import time
 
 from dnnl_mem.drivers.ascend import bindings
-from dnnl_mem.drivers.ascend.runtime import Context
+from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.native import poll
 from dnnl_mem.errors import UnsupportedError
 
@@ -31,7 +31,7 @@ _OUTCOME_MILLISECONDS = 100
 class Waiter:
     """The events and waits of one context."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AscendContext) -> None:
         self._context = context
         self._has_ex_events = True
         self._markers: dict[int, int] = {}
@@ -100,11 +100,11 @@ class Waiter:
         if self._has_ex_events:
             flags = bindings.EVENT_SYNC | (bindings.EVENT_TIME_LINE if timing else 0)
             try:
-                # These hold one of the few hardware events only while they are pending.
+                # Such an event holds one of the few hardware events only while it is pending.
                 return self._context.create("aclrtCreateEventExWithFlag", flags)
             except UnsupportedError:
                 self._has_ex_events = False
-        # These always note the time.
+        # An event of this older kind always notes the time.
         return self._context.create("aclrtCreateEvent")
 
     def _is_complete(self, event: int) -> bool:

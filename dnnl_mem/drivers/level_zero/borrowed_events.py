@@ -1,10 +1,10 @@
 """Other libraries' events, which we only wait for.
 
-- Each adoption gets a negative number, which no handle is. Its owner may reset an event and lend it again,
+- Each adoption gets a negative number, unlike any handle. An owner may reset its event and lend it again,
   so what we learn of it holds for one adoption.
-- The host polls an event only if the driver says that it is visible there, and flushes the device's caches.
-  For any other, a list of its own waits and then signals a proxy. That starts with the host's first wait,
-  because a waiting list can hold up the hardware queue that it shares with others.
+- The host polls an event only if the driver says that it is host-visible and flushes the device's caches.
+  For any other event, a new list waits for it and then signals a proxy. That list is made only at the host's
+  first wait, because a waiting list can hold up the hardware queue that it shares with others.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from dnnl_mem.errors import Error, InvalidArgumentError
 
 
 @attrs.frozen
-class _Loan:
+class _Adoption:
     handle: int
     device: Device
     host_visible: bool
@@ -40,13 +40,13 @@ class BorrowedEvents:
         self._context = context
         self._events = events
         self._numbers = itertools.count(-1, -1)
-        self._loans: dict[int, _Loan] = {}
+        self._adoptions: dict[int, _Adoption] = {}
 
     def __contains__(self, event: int) -> bool:
-        return event in self._loans
+        return event in self._adoptions
 
     def adopt(self, device: Device, handle: int) -> int:
-        """Check an event, as far as the loader has the queries."""
+        """Number an event, after whichever checks this loader has the queries for."""
         if not handle:
             raise InvalidArgumentError("0 is no event; pass a ze_event_handle_t")
         ze = self._ze
@@ -63,26 +63,26 @@ class BorrowedEvents:
             ze.attempt("zeEventPoolGetFlags", pool, byref(flags))
             host_visible &= bool(flags.value & api.EVENT_POOL_FLAG_HOST_VISIBLE)
         event = next(self._numbers)
-        self._loans[event] = _Loan(handle, device, host_visible)
+        self._adoptions[event] = _Adoption(handle, device, host_visible)
         return event
 
     def handle(self, event: int) -> int:
-        return self._loans[event].handle
+        return self._adoptions[event].handle
 
     def wait(self, event: int, timeout: float | None) -> bool:
-        loan = self._loans[event]
-        if loan.host_visible:
-            return self._events.wait_natively(loan.handle, timeout, loan.device.watchdog)
-        if not loan.proxies:
-            relay = CommandList.create(loan.device, self._context, self._events, copies=False)
-            # It lasts until its proxy is reset.
-            with contextlib.closing(relay):
-                loan.proxies.append(relay.signal(loan.handle))
+        adoption = self._adoptions[event]
+        if adoption.host_visible:
+            return self._events.wait_natively(adoption.handle, timeout, adoption.device.watchdog)
+        if not adoption.proxies:
+            proxy_list = CommandList.create(adoption.device, self._context, self._events, copies=False)
+            # The native list outlives `close` until its proxy is reset.
+            with contextlib.closing(proxy_list):
+                adoption.proxies.append(proxy_list.signal(adoption.handle))
             timeout = None if timeout is None else max(timeout, SIGNAL_SECONDS)
-        return self._events.wait(loan.proxies[0], timeout)
+        return self._events.wait(adoption.proxies[0], timeout)
 
     def disown(self, event: int) -> None:
-        for proxy in self._loans.pop(event).proxies:
+        for proxy in self._adoptions.pop(event).proxies:
             # The owner may reset the event next, and a list that had not got past it would never do so.
             with contextlib.suppress(Error):
                 self._events.wait(proxy, CLOSING_WAIT_SECONDS)

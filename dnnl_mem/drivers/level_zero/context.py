@@ -1,7 +1,7 @@
 """A context, and what the drivers in it share: command lists, events, kernels, peers and residency.
 
-There is one `Context` for each native handle, however it was reached, so that a list has one lock. It lives
-while it has members, and the native context goes with it if we created it.
+Each native handle has one `LevelZeroContext`, however we came by it, so that a list has one lock. It lives
+while any driver is open in it, and then destroys the native context if we created that.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from dnnl_mem.drivers.level_zero.settings import Residency
 from dnnl_mem.errors import Error, InvalidArgumentError
 
 _lock = threading.RLock()
-_contexts: dict[int, Context] = {}
+_contexts: dict[int, LevelZeroContext] = {}
 # The context of each piece of device or shared memory that we made, by its first address.
-_homes: dict[int, Context] = {}
+_allocated_in: dict[int, LevelZeroContext] = {}
 
 
-class Context:
+class LevelZeroContext:
     """One native context. `members` has the device of each driver that is open in it."""
 
     def __init__(self, platform: Platform, handle: int | None) -> None:
@@ -51,7 +51,7 @@ class Context:
         self._resident: dict[int, tuple[Kind, Device, int]] = {}
 
     @classmethod
-    def join(cls, device: Device, handle: int | None) -> Context:
+    def join(cls, device: Device, handle: int | None) -> LevelZeroContext:
         """Add `device` to the context with this handle, or to a new one. Undo it with `leave`."""
         with _lock:
             context = _contexts.get(handle) if handle else None
@@ -167,12 +167,12 @@ class Context:
 
     def belongs_elsewhere(self, base: int) -> bool:
         """Whether we made the memory at `base` in another context. Intel's queries ignore the context."""
-        return _homes.get(base, self) is not self
+        return _allocated_in.get(base, self) is not self
 
     def add_memory(self, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
         """Record new memory and make it resident as the settings say, also on devices that join later."""
         if kind is not Kind.HOST:
-            _homes[address] = self
+            _allocated_in[address] = self
         if self._residency[kind] is not Residency.NONE:
             self._resident[address] = (kind, owner, nbytes)
             for device in dict.fromkeys([owner, *self.members]):
@@ -181,7 +181,7 @@ class Context:
     @contextlib.contextmanager
     def removing_memory(self, address: int) -> Iterator[None]:
         """Undo `add_memory`, unless the release in the block is refused."""
-        with removing(_homes, address), removing(self._resident, address):
+        with removing(_allocated_in, address), removing(self._resident, address):
             yield
 
     def _extend_residency(self, device: Device) -> None:
@@ -197,3 +197,6 @@ class Context:
             if status in OUT_OF_MEMORY:
                 subject = f"{nbytes} bytes on {device.info.name}"
                 raise failure("zeContextMakeMemoryResident", status, subject)
+
+
+Context = LevelZeroContext

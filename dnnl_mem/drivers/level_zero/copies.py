@@ -1,8 +1,8 @@
-"""Contiguous copies and fills, kept within the reach of Intel's 32-bit offsets.
+"""Contiguous copies and fills, cut so that Intel's 32-bit offsets can address them.
 
-- The driver is given no command that leaves its zone, or that ends more than 4 GiB into an import.
-- Our own imports are one zone each. Another library's may be larger, and the driver refuses to import a part
-  of it again. So the host moves the bytes that are out of reach, after it has waited for the stream.
+- The driver is given no command that crosses a 2 GiB boundary, or that ends more than 4 GiB into an import.
+- Our own imports cross no boundary. Another library's may be larger, and the driver refuses to import a part
+  of it again. So the host moves the bytes that lie too far in, after it has waited for the stream.
 - Whether the driver would use a kernel or the copy engine cannot be asked, so this holds on every GPU.
 """
 
@@ -12,7 +12,7 @@ import ctypes
 from collections.abc import Callable, Mapping
 
 from dnnl_mem.drivers.base import Direction
-from dnnl_mem.drivers.level_zero import zones
+from dnnl_mem.drivers.level_zero import boundaries
 from dnnl_mem.drivers.level_zero.host_import import HostImport
 from dnnl_mem.drivers.level_zero.lists import CommandList
 
@@ -35,12 +35,12 @@ class Copies:
         self._buffers: dict[int, object] = {}
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
-        if nbytes > zones.room(dst) or nbytes > zones.room(src):
-            for offset, size in zones.pieces(nbytes, dst, src):
+        if nbytes > boundaries.room(dst) or nbytes > boundaries.room(src):
+            for offset, size in boundaries.pieces(nbytes, dst, src):
                 self.copy(stream, dst + offset, src + offset, size, direction)
             return
-        far_dst = direction in TO_HOST and self._is_out_of_reach(dst, nbytes)
-        far_src = direction in FROM_HOST and self._is_out_of_reach(src, nbytes)
+        far_dst = direction in TO_HOST and self._is_too_far(dst, nbytes)
+        far_src = direction in FROM_HOST and self._is_too_far(src, nbytes)
         if far_dst or far_src:
             self._copy_through_buffer(stream, dst, src, nbytes, far_dst, far_src)
         else:
@@ -53,17 +53,17 @@ class Copies:
             return
         # Unlike a copy, a fill must lie within memory that the driver knows as one piece.
         for start, size in self._imports.split(address, nbytes):
-            if self._is_out_of_reach(start, size):
+            if self._is_too_far(start, size):
                 commands.synchronize(None)
                 _fill_on_host(start, pattern, size)
             else:
                 commands.fill(start, pattern, size)
 
-    def _is_out_of_reach(self, address: int, nbytes: int) -> bool:
+    def _is_too_far(self, address: int, nbytes: int) -> bool:
         if self._imports is None or self._is_ours(address):
             return False
         offset = self._imports.offset(address)
-        return offset is not None and offset + nbytes > zones.REACH
+        return offset is not None and offset + nbytes > boundaries.MAX_OFFSET
 
     def _copy_through_buffer(
         self, stream: int, dst: int, src: int, nbytes: int, far_dst: bool, far_src: bool
@@ -75,7 +75,7 @@ class Copies:
         self._buffers[middle] = buffer
         for offset in range(0, nbytes, len(buffer)):
             size = min(len(buffer), nbytes - offset)
-            # The side that is within reach may be shared memory, which the host must not touch.
+            # The side that is not too far may be shared memory, which the host must not touch.
             for to, source, by_host in ((middle, src + offset, far_src), (dst + offset, middle, far_dst)):
                 if by_host:
                     ctypes.memmove(to, source, size)

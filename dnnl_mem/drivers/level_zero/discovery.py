@@ -1,4 +1,4 @@
-"""Finding every driver, GPU and sub-device. Their handles last as long as the process, so it is done once."""
+"""Finding every driver, GPU and sub-device. This is done once, since their handles last for the process."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from ctypes import byref
 
 from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Priority, Traits
 from dnnl_mem.drivers.level_zero import api, fills, settings
-from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.copies import Copies
 from dnnl_mem.drivers.level_zero.dialect import SyclDialect
 from dnnl_mem.drivers.level_zero.discovery import BACKEND, Device
@@ -27,7 +27,7 @@ class LevelZeroDriver(Driver):
 
     def __init__(self, device: Device, context: int | None) -> None:
         self._device = device
-        self._context = Context.join(device, context)
+        self._context = LevelZeroContext.join(device, context)
         self._ze = self._context.ze
         self._lists = self._context.lists
         self._events = self._context.events

@@ -4,16 +4,16 @@ Level Zero forbids resetting or destroying an event while a list may still signa
 driver also writes to the list that signalled an event when that event is polled or reset, so the list must
 still exist. Therefore:
 
-- Each wait also signals a *receipt*: a second event, which shows that the list has got past the wait.
-- A released event is reset only once it and all its receipts are signalled.
+- Each wait also signals a second event, its *completion*, which shows that the list has got past the wait.
+- A released event is reset only once it and all its completions are signalled.
 - A list of ours is destroyed only once every event that it signalled has been reset.
 - A borrowed list's owner may destroy it at any time, so its events are never polled or reset. A list of ours
-  waits for each and signals a *proxy*, which the caller gets. The first is destroyed when the proxy is reset.
-- An event whose signal is postponed goes to no list until that is appended: lists share hardware queues,
+  waits for each and signals a *proxy*, which the caller gets. Resetting the proxy destroys the original.
+- No list waits for an event until its postponed signal has been appended: lists share hardware queues,
   where a wait that came before its signal would never end. If the driver refuses the signal, waits raise.
-- Each event is in one place at a time: with the caller, among another's receipts, behind a proxy, released
-  or idle. It moves by single deque and dict operations, so threads and finalizers need no lock. An interrupt
-  can at worst keep an event and its list until `destroy`.
+- Each event is in one place at a time: with the caller, among another's completions, behind a proxy,
+  released or idle. It moves by single deque and dict operations, so threads and finalizers need no lock. An
+  interrupt can at worst keep an event and its list until `destroy`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from dnnl_mem.drivers.native import poll
 from dnnl_mem.errors import Error, InvalidArgumentError
 
 _POOL_SIZE = 128
-# Polling a few released events for each one taken keeps both the time and the number of events in proportion.
+# Polling a few released events for each one taken bounds both the cost of a take and the number of events.
 _POLLS_PER_TAKE = 3
 # Ctrl-C gets through only between calls to the driver.
 _WAIT_SLICE_SECONDS = 0.05
@@ -60,9 +60,9 @@ class Events:
         self._pools: list[int] = []
         # A slot is a pool and an index in it.
         self._slots: dict[int, tuple[int, int]] = {}
-        self._vacant: deque[tuple[int, int]] = deque()
-        self._receipts: dict[int, deque[int]] = {}
-        self._awaiting_receipt: list[int] = []
+        self._free_slots: deque[tuple[int, int]] = deque()
+        self._completions: dict[int, deque[int]] = {}
+        self._being_awaited: list[int] = []
         self._originals: dict[int, int] = {}
         self._postponed: dict[int, Postponed] = {}
         self._signallers: dict[int, Signaller] = {}
@@ -71,7 +71,7 @@ class Events:
         self._idle: deque[int] = deque()
 
     def take(self, signaller: Signaller) -> int:
-        """An unsignalled event. The caller has `signaller` signal it, or else calls `put_back`."""
+        """An unsignalled event. The caller must have `signaller` signal it, or else call `put_back`."""
         self._recycle(self._released, _POLLS_PER_TAKE)
         try:
             event = self._idle.pop()
@@ -86,7 +86,7 @@ class Events:
         self._idle.append(event)
 
     def is_ours(self, handle: int) -> bool:
-        """Whether we made an event. One that has been released is refused, unless it is in use again."""
+        """Whether we made an event. Raises if it has been released and is not in use again."""
         if handle in self._slots and (handle not in self._signallers or handle in self._released.copy()):
             raise InvalidArgumentError(
                 f"event {handle:#x} was ours and has been released; keep an Event while its handle is in use"
@@ -109,19 +109,19 @@ class Events:
         return True
 
     def queue_wait(self, event: int, append: Callable[[], int]) -> None:
-        """Call `append`, and keep `event` from reuse until the receipt that it returns is signalled."""
+        """Call `append`, and keep `event` from reuse until the completion that it returns is signalled."""
         self.wait_until_appended(event)
-        receipts = self._receipts[event]
-        # Otherwise an event that is waited on again and again would gather receipts without limit.
-        self._recycle(receipts, _POLLS_PER_TAKE)
-        # After an interrupt the wait may be queued and its receipt lost, so the event is never reused.
-        self._awaiting_receipt.append(event)
+        completions = self._completions[event]
+        # Otherwise an event that is waited on again and again would gather completions without limit.
+        self._recycle(completions, _POLLS_PER_TAKE)
+        # After an interrupt the wait may be queued and its completion lost, so the event is never reused.
+        self._being_awaited.append(event)
         try:
-            receipts.append(append())
+            completions.append(append())
         except Error:
-            self._awaiting_receipt.remove(event)
+            self._being_awaited.remove(event)
             raise
-        self._awaiting_receipt.remove(event)
+        self._being_awaited.remove(event)
 
     def replace_by_proxy(self, event: int, append: Callable[[], int]) -> int:
         """Return the result of `append`, which queues a wait for a borrowed list's `event` on one of ours."""
@@ -165,7 +165,7 @@ class Events:
         return True
 
     def release(self, event: int) -> None:
-        if event not in self._awaiting_receipt:
+        if event not in self._being_awaited:
             self._released.append(event)
 
     def destroy_list(self, signaller: Signaller) -> None:
@@ -178,7 +178,7 @@ class Events:
     def wait_for_released(self) -> bool:
         """Wait a second at most for lists to finish with the released events; return whether they have."""
         deadline = time.monotonic() + CLOSING_WAIT_SECONDS
-        events = [each for event in self._released for each in (event, *self._receipts[event])]
+        events = [each for event in self._released for each in (event, *self._completions[event])]
         try:
             return all(self.wait(event, max(deadline - time.monotonic(), 0)) for event in events)
         except Error:
@@ -194,7 +194,7 @@ class Events:
         for signaller in list(self._closed_lists):
             self._destroy_if_unused(signaller)
         self.stamps.destroy()
-        self._vacant.clear()
+        self._free_slots.clear()
         while self._pools:
             self._ze.release("zeEventPoolDestroy", self._pools[-1])
             self._pools.pop()
@@ -210,11 +210,11 @@ class Events:
         except IndexError:
             return True
         try:
-            receipts, signal = self._receipts[event], self._postponed.get(event)
+            completions, signal = self._completions[event], self._postponed.get(event)
             if (signal is None or signal.status == 0) and self.wait(event, 0):
-                while receipts and self._recycle_oldest(receipts):
+                while completions and self._recycle_oldest(completions):
                     pass
-                if not receipts:
+                if not completions:
                     self._reset(event)
         finally:
             unused = event not in self._signallers
@@ -229,7 +229,7 @@ class Events:
         self._postponed.pop(event, None)
         self.stamps.forget(event)
         signaller = self._signallers.pop(event)
-        # The list's user has gone, so there is nobody to tell. `destroy` tries again.
+        # The list's stream has been closed, so nobody could act on an error. `destroy` tries again.
         with contextlib.suppress(Error):
             self._destroy_if_unused(signaller)
 
@@ -241,30 +241,30 @@ class Events:
 
     def _destroy_event(self, event: int) -> None:
         slot = self._slots[event]
-        with removing(self._slots, event), removing(self._receipts, event):
+        with removing(self._slots, event), removing(self._completions, event):
             self._ze.release("zeEventDestroy", event)
-        self._vacant.append(slot)
+        self._free_slots.append(slot)
 
     def _create(self) -> int:
-        pool, index = slot = self._vacant_slot()
+        pool, index = slot = self._take_slot()
         # Host scope flushes the device's caches, which a map needs before it reads.
         scope = api.EVENT_SCOPE_FLAG_HOST
         try:
             desc = api.EventDesc(index=index, signal=scope, wait=scope)
             event = self._ze.create("zeEventCreate", pool, byref(desc))
         except BaseException:
-            self._vacant.append(slot)
+            self._free_slots.append(slot)
             raise
         self._slots[event] = slot
-        self._receipts[event] = deque()
+        self._completions[event] = deque()
         return event
 
-    def _vacant_slot(self) -> tuple[int, int]:
+    def _take_slot(self) -> tuple[int, int]:
         try:
-            return self._vacant.popleft()
+            return self._free_slots.popleft()
         except IndexError:
             desc = api.EventPoolDesc(flags=api.EVENT_POOL_FLAG_HOST_VISIBLE, count=_POOL_SIZE)
             pool = self._ze.create("zeEventPoolCreate", self._context, byref(desc), 0, None)
             self._pools.append(pool)
-            self._vacant.extend([(pool, index) for index in range(1, _POOL_SIZE)])
+            self._free_slots.extend([(pool, index) for index in range(1, _POOL_SIZE)])
             return pool, 0

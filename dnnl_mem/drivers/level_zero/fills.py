@@ -3,7 +3,7 @@
 - The driver counts a pattern fill's elements in 32 bits, and reports success for what it skipped.
 - Its fast kernel needs an address that 4 divides, and a size that is a multiple of 16 times the largest
   work-group. Its other kernel needs a group size that divides the count, so a prime count gets groups of one.
-- Neither is true of a pattern of one byte.
+- A pattern of one byte has neither problem.
 """
 
 from __future__ import annotations

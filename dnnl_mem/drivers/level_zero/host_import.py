@@ -8,7 +8,7 @@ from ctypes import byref, c_void_p
 from typing import Any
 
 from dnnl_mem.drivers.groups import HostRegistration
-from dnnl_mem.drivers.level_zero import api, zones
+from dnnl_mem.drivers.level_zero import api, boundaries
 from dnnl_mem.drivers.level_zero.loader import Loader, check_release, failure
 from dnnl_mem.errors import UnsupportedError
 
@@ -18,7 +18,7 @@ _BASE = "zexDriverGetHostPointerBaseAddress"
 
 
 class HostImport(HostRegistration):
-    """The imports of one Level Zero driver, which all its contexts share: one for each zone of a pin."""
+    """The imports of one Level Zero driver, which all its contexts share. A pin is cut at each boundary."""
 
     granularity = mmap.PAGESIZE
 
@@ -48,7 +48,7 @@ class HostImport(HostRegistration):
     def register(self, address: int, nbytes: int, read_only: bool) -> None:
         starts = self._starts[address] = []
         try:
-            for offset, size in zones.pieces(nbytes, address):
+            for offset, size in boundaries.pieces(nbytes, address):
                 if self._import(address + offset, size, read_only):
                     starts.append(address + offset)
                     self._registrations[address + offset] = address, nbytes
@@ -83,7 +83,7 @@ class HostImport(HostRegistration):
         end = address + nbytes
         while address < end:
             start, size = (self._registrations and self.registration(address)) or (0, None)
-            stop = end if size is None else min(end, start + size, address + zones.room(address))
+            stop = end if size is None else min(end, start + size, address + boundaries.room(address))
             yield address, stop - address
             address = stop
 
@@ -91,7 +91,7 @@ class HostImport(HostRegistration):
         """Return whether the import is ours to release."""
         base = self.base(address)
         if base is not None and base == self.base(address + nbytes - 1):
-            # Another library has imported it, and imports are not counted.
+            # Another library has imported it, and the driver keeps no count, so we must not release it.
             return False
         if status := self._functions[_IMPORT](self._driver, address, nbytes):
             error = failure(_IMPORT, status, f"{nbytes} bytes at {address:#x}")

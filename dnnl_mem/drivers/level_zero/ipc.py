@@ -20,7 +20,7 @@ from ctypes import byref
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.drivers.level_zero import api
-from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.memory import Memory
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 
@@ -54,7 +54,7 @@ def _duplicate(descriptor: int) -> int:
 class DmaBufIpc(Ipc):
     granularity = 64 << 10
 
-    def __init__(self, context: Context, memory: Memory, kinds: tuple[Kind, ...]) -> None:
+    def __init__(self, context: LevelZeroContext, memory: Memory, kinds: tuple[Kind, ...]) -> None:
         self.kinds = tuple(kind for kind in kinds if kind is not Kind.SHARED)
         self._context = context
         self._memory = memory
@@ -99,7 +99,7 @@ class DmaBufIpc(Ipc):
             "zeMemGetAllocProperties", self._context.handle, address, byref(properties), None
         )
         number: int = exported.fd
-        # With no kernel driver under it, Intel's reports success and descriptor 0, which is standard input.
+        # With no kernel driver under it, Intel's driver reports success and gives 0, the standard input.
         if number <= 0:
             raise UnsupportedError("the Level Zero driver gave no descriptor for this memory; send a copy")
         os.set_inheritable(number, False)

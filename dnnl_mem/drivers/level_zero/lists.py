@@ -44,7 +44,7 @@ _PRIORITIES = {
 
 
 class CommandList:
-    """One immediate list. `users` has an entry for its creation and for each adoption."""
+    """One immediate list. The length of `users` counts its creation and its adoptions."""
 
     def __init__(
         self, device: Device, context: int, events: Events, handle: int, *, in_order: bool, owned: bool
@@ -64,7 +64,7 @@ class CommandList:
         self._unfinished: deque[int] = deque()
         self._patterns = 0
         # The list of ours that signals a borrowed list's proxies. Racing threads may each create one.
-        self._relays: list[CommandList] = []
+        self._proxy_lists: list[CommandList] = []
 
     @classmethod
     def create(
@@ -103,7 +103,7 @@ class CommandList:
 
     @classmethod
     def borrow(cls, device: Device, context: int, events: Events, handle: int) -> CommandList:
-        """Check someone else's list, as far as the loader has the queries."""
+        """Use someone else's list, after whichever checks this loader has the queries for."""
         ze = device.platform.ze
         immediate, owner, runs_on, ordinal, flags = c_uint8(), c_void_p(), c_void_p(), c_uint32(), c_uint32()
         if not handle:
@@ -166,13 +166,13 @@ class CommandList:
         self._events.queue_wait(event, partial(self.signal, event))
 
     def wait_borrowed_event(self, handle: int) -> None:
-        """Its owner keeps it until the list has got past it, so this needs no receipt."""
+        """The event's owner keeps it until the list has got past it, so the wait needs no completion."""
         self._append(_BARRIER, None, *_waiting_for(handle))
 
     def signal(self, awaited: int | None) -> int:
         """An event that follows the `awaited` one, or else the work so far."""
-        if not self._owned and not self._relays:
-            self._relays.append(self.create(self.device, self._context, self._events, copies=False))
+        if not self._owned and not self._proxy_lists:
+            self._proxy_lists.append(self.create(self.device, self._context, self._events, copies=False))
         event = self._events.take(self._signaller)
         barrier = self._bind(_BARRIER, event, *_waiting_for(awaited))
         # A wait must come before whatever its caller queues next, so it cannot be postponed.
@@ -184,7 +184,7 @@ class CommandList:
             raise failure(_BARRIER, status)
         if self._owned:
             return event
-        return self._events.replace_by_proxy(event, partial(self._relays[0].signal, event))
+        return self._events.replace_by_proxy(event, partial(self._proxy_lists[0].signal, event))
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -215,9 +215,9 @@ class CommandList:
             self._usable = False
         while self._unfinished:
             self._events.release(self._unfinished.pop())
-        while self._relays:
-            self._relays[-1].close()
-            self._relays.pop()
+        while self._proxy_lists:
+            self._proxy_lists[-1].close()
+            self._proxy_lists.pop()
         if self._owned:
             self._events.destroy_list(self._signaller)
 
@@ -255,15 +255,15 @@ class CommandList:
     def _postpone(self, event: int, signal: Postponed) -> int:
         if self._owned:
             return self._events.postpone(event, signal)
-        relay = self._relays[0]
+        proxy_list = self._proxy_lists[0]
         try:
-            proxy = self._events.take(relay._signaller)
+            proxy = self._events.take(proxy_list._signaller)
         except Error:
             self._events.put_back(event)
             raise
         self._events.put_behind(proxy, event)
-        barrier = relay._bind(_BARRIER, proxy, *_waiting_for(event))
-        return self._events.postpone(proxy, Postponed(relay._lock, barrier, signal))
+        barrier = proxy_list._bind(_BARRIER, proxy, *_waiting_for(event))
+        return self._events.postpone(proxy, Postponed(proxy_list._lock, barrier, signal))
 
     def _append_in_order(self, name: str, *args: object) -> None:
         if self._in_order:

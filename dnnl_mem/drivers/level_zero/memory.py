@@ -9,7 +9,7 @@ from dnnl_mem.drivers.base import Allocation, Kind
 from dnnl_mem.drivers.level_zero import api, settings
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.budget import Budget
-from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.loader import failure, removing
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
@@ -25,9 +25,9 @@ _KINDS = {
 
 
 class Memory:
-    """The allocations of one driver. Each is within the budget, aligned as asked, and resident as set."""
+    """The allocations of one driver. Each fits the budget, is aligned, and is resident if settings ask."""
 
-    def __init__(self, context: Context, device: Device) -> None:
+    def __init__(self, context: LevelZeroContext, device: Device) -> None:
         self._ze = context.ze
         self._context = context
         self._device = device
@@ -85,7 +85,7 @@ class Memory:
         budget.refund(charge)
 
     def query(self, address: int) -> Allocation:
-        """Memory that this device may not be given counts as unknown."""
+        """Memory that this device cannot use counts as unknown."""
         if not address:
             return Allocation(Kind.UNKNOWN)
         context, platform = self._context.handle, self._device.platform
@@ -133,7 +133,7 @@ class Memory:
         )
 
     def _relax(self, kind: Kind, nbytes: int, extension: api.Tagged | None) -> api.Tagged | None:
-        """Add the relaxed-limits descriptor if need be: first, where Intel's host allocator looks for it."""
+        """Chain the relaxed-limits descriptor if need be. Intel's host allocator sees it only in front."""
         info = self._device.info
         # Host memory has no device, so the driver may hold it to the limit of any.
         limiting = self._device.platform.devices.values() if kind is Kind.HOST else [self._device]

@@ -39,7 +39,7 @@ class Module:
         self._ze = device.platform.ze
         self._context = context
         self._device = device
-        # Threads that race to the first use each build one, which is simpler than making them wait.
+        # Threads that race to the first use each build a module, which is simpler than making them wait.
         self._handles: list[int] = []
         self._problem: str | None = None
         self._kernels: list[int] = []

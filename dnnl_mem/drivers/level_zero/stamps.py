@@ -1,8 +1,8 @@
 """The device's time at an event.
 
 A list writes its device's clock into host memory just before it signals the event. An event's own kernel
-timestamps would not do: they have fewer bits, and reading them polls the event, which a borrowed list's
-must never be.
+timestamps would not do: they have fewer bits, and reading them polls the event, and a borrowed list's
+events must never be polled.
 
 The clock wraps: before Battlemage it has 36 bits, or about an hour. The host's clock tells how often, because
 a stamp was taken after it was queued and before its event was seen complete. An interval is given only if
@@ -51,22 +51,22 @@ class _Stamp:
 
 
 class Stamps:
-    """The times of one context's events. An address is vacant, or an event's until that is reset."""
+    """The times of one context's events. An event keeps its stamp's address until it is reset."""
 
     def __init__(self, ze: Loader, context: int) -> None:
         self._ze = ze
         self._context = context
         self._pages: list[int] = []
-        self._vacant: deque[int] = deque()
+        self._free: deque[int] = deque()
         self._stamps: dict[int, _Stamp] = {}
 
     def record(self, device: Device, write: Callable[[int], object], signal: Callable[[], int]) -> int:
         """Have `write` queue a stamp at an address, and give it to the event that `signal` then queues."""
-        stamp = _Stamp(device, self._vacant_address(), _now())
+        stamp = _Stamp(device, self._take_address(), _now())
         try:
             write(stamp.address)
         except Error:
-            self._vacant.append(stamp.address)
+            self._free.append(stamp.address)
             raise
         # If this fails, nothing will tell when the address has been written, so it is not used again.
         event = signal()
@@ -79,7 +79,7 @@ class Stamps:
 
     def forget(self, event: int) -> None:
         if stamp := self._stamps.pop(event, None):
-            self._vacant.append(stamp.address)
+            self._free.append(stamp.address)
 
     def seconds_between(self, start: int, end: int) -> float:
         first, last = self._complete(start), self._complete(end)
@@ -110,7 +110,7 @@ class Stamps:
     def destroy(self) -> None:
         """Free the stamps' memory. No list may write to it any more."""
         self._stamps.clear()
-        self._vacant.clear()
+        self._free.clear()
         while self._pages:
             self._ze.release("zeMemFree", self._context, self._pages[-1])
             self._pages.pop()
@@ -127,19 +127,19 @@ class Stamps:
     def _clock(self, device: Device) -> tuple[int, int]:
         """The device's ticks in a second, and in a wrap."""
         properties = api.DeviceProperties()
-        # Under its first type the structure gives whole nanoseconds a tick: 52 for 52.08.
+        # With the older `stype`, the resolution is in whole nanoseconds a tick: 52 for 52.08.
         properties.stype = api.STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2
         self._ze.call("zeDeviceGetProperties", device.handle, byref(properties))
         if not (properties.timerResolution and properties.timestampValidBits):
             raise UnsupportedError(f"{device.info.name} reports no clock; a newer GPU driver may offer one")
         return properties.timerResolution, 1 << properties.timestampValidBits
 
-    def _vacant_address(self) -> int:
+    def _take_address(self) -> int:
         try:
-            return self._vacant.pop()
+            return self._free.pop()
         except IndexError:
             desc = byref(api.HostAllocDesc())
             page = self._ze.create("zeMemAllocHost", self._context, desc, _PAGE_BYTES, _STAMP_BYTES)
             self._pages.append(page)
-            self._vacant.extend(range(page + _STAMP_BYTES, page + _PAGE_BYTES, _STAMP_BYTES))
+            self._free.extend(range(page + _STAMP_BYTES, page + _PAGE_BYTES, _STAMP_BYTES))
             return page

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from dnnl_mem.drivers.base import Direction, Walk
 from dnnl_mem.drivers.groups import Copy2d, Kernel, RowKernel, StridedKernel
-from dnnl_mem.drivers.level_zero import launches, zones
+from dnnl_mem.drivers.level_zero import boundaries, launches
 from dnnl_mem.drivers.level_zero.copies import FROM_HOST, TO_HOST, Copies
 from dnnl_mem.drivers.level_zero.lists import CommandList
 
@@ -88,7 +88,7 @@ class RegionCopy(Copy2d):
                 height -= height % _HEIGHT_MULTIPLE
             end = max(self._offset(dst) + height * dst_pitch, self._offset(src) + height * src_pitch)
             # The driver cuts a region's offset in its allocation to 32 bits, and then copies other bytes.
-            if height > 1 and end <= zones.REACH:
+            if height > 1 and end <= boundaries.MAX_OFFSET:
                 commands.copy_region(dst, dst_pitch, src, src_pitch, run, height)
             else:
                 for row in range(height):

@@ -1,4 +1,4 @@
-"""Between SYCL's objects and Level Zero's handles: what lies under a queue, and where a device is listed."""
+"""Finding the Level Zero handles under a SYCL queue, and SYCL's object for a Level Zero device."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class NativeQueue(NamedTuple):
 
 
 def native_queue(address: int) -> NativeQueue:
-    """Look under the `sycl::queue` at `address`."""
+    """The handles under the `sycl::queue` at `address`."""
     if not address:
         raise InvalidArgumentError("0 is no SYCL queue; pass the address of a sycl::queue")
     if (sycl := sycl_library.loaded()) is None:
@@ -43,7 +43,7 @@ def native_queue(address: int) -> NativeQueue:
     commands = None
     # Unified Runtime's first adapter spreads a queue over several lists, by thread and by kind of work.
     if platform.endswith(" V2") and sycl.queue_is_in_order(address):
-        # A queue that batches its work leaves this as it is.
+        # For a queue that batches its work, SYCL does not write this flag.
         immediate = c_int32(0)
         handle = sycl.queue_handle(address, immediate)
         commands = handle if immediate.value else None
@@ -103,7 +103,7 @@ def device_count(sycl: Sycl) -> int:
 
 @functools.cache
 def _listed(sycl: Sycl) -> list[tuple[int, Object]]:
-    # SYCL throws on a value of either that it cannot parse.
+    # SYCL throws if it cannot parse either of these variables.
     selector = os.environ.get("ONEAPI_DEVICE_SELECTOR")
     if selector is not None and not _SELECTOR.fullmatch(selector):
         raise UnsupportedError(

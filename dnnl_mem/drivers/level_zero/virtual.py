@@ -8,16 +8,16 @@ from ctypes import byref
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.drivers.level_zero import api
-from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.loader import removing
 from dnnl_mem.errors import DriverError, Error
 
 
 class LevelZeroVirtualMemory(VirtualMemory):
-    """Each page is unmapped by a call of its own, since nothing promises that one may undo several maps."""
+    """Each page is unmapped by a call of its own, since Level Zero does not say that one can do several."""
 
-    def __init__(self, context: Context, device: Device, page_size: int) -> None:
+    def __init__(self, context: LevelZeroContext, device: Device, page_size: int) -> None:
         self.page_size = page_size
         self._ze = context.ze
         self._context = context

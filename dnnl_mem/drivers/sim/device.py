@@ -109,7 +109,7 @@ class SimulatedDevice(Unique):
         self._events: dict[int, Event] = {}
         self._history = History()
         self._races: deque[str] = deque(maxlen=_RACES_KEPT)
-        """The latest warnings, since one that is made an error may be swallowed too."""
+        """The latest warnings, since a finalizer swallows one that a filter has made an error."""
         self._warned: dict[Any, Any] = {}
         self._failures: dict[str, deque[_Failure]] = {}
         self._violations: list[str] = []

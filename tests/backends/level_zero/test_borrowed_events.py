@@ -72,7 +72,7 @@ def test_a_counter_based_event_as_sycl_makes_them_has_no_pool_and_is_taken(bench
     event = adopt(bench, handle.value)
     bench.driver.wait_event(bench.new_stream(), event)
     assert bench.driver.synchronize_event(event, None)
-    assert bench.driver._borrowed._loans[event].host_visible == bool(scope)
+    assert bench.driver._borrowed._adoptions[event].host_visible == bool(scope)
 
 
 @on_fakes
@@ -151,7 +151,7 @@ def test_another_library_can_wait_for_our_event_of_a_borrowed_list(bench):
 
 
 @on_fakes
-def test_our_own_event_keeps_its_time_and_its_receipts_when_adopted(bench, fake):
+def test_our_own_event_keeps_its_time_and_its_completions_when_adopted(bench, fake):
     driver, slow = bench.driver, bench.new_stream()
     ours = driver.record(bench.stream, timing=True)
     event = driver.adopt_event(driver.native_event(ours))

@@ -48,7 +48,7 @@ def test_our_list_is_destroyed_once_its_last_event_is_reset(bench, fake):
 
 
 @on_fakes
-def test_a_list_that_only_waited_outlives_its_receipt(bench, fake):
+def test_a_list_that_only_waited_outlives_its_completion(bench, fake):
     driver, closed = bench.driver, bench.driver.create_stream()
     event = driver.record(bench.stream)
     driver.wait_event(closed, event)

@@ -9,7 +9,7 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.drivers.base import Allocation, Direction, Kind
-from dnnl_mem.drivers.level_zero import zones
+from dnnl_mem.drivers.level_zero import boundaries
 from dnnl_mem.drivers.level_zero.host_import import HostImport
 from dnnl_mem.errors import DriverError
 from tests.backends.level_zero.intel_report import report_of, with_compiler
@@ -24,10 +24,10 @@ PINNED = 5 * GIB
 
 @pytest.fixture
 def host():
-    """`PINNED` bytes that cost no memory, from one page into a zone."""
-    with mmap.mmap(-1, PINNED + zones.SIZE + MIB, mmap.MAP_PRIVATE | MAP_NORESERVE) as buffer:
+    """`PINNED` bytes that cost no memory, from one page past a boundary."""
+    with mmap.mmap(-1, PINNED + boundaries.SPACING + MIB, mmap.MAP_PRIVATE | MAP_NORESERVE) as buffer:
         start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        yield start + zones.room(start) + mmap.PAGESIZE
+        yield start + boundaries.room(start) + mmap.PAGESIZE
 
 
 @pytest.fixture
@@ -38,10 +38,10 @@ def pinned(host, bench):
     bench.driver.host_registration.unregister(host)
 
 
-def test_pieces_end_wherever_a_side_leaves_its_zone():
-    assert list(zones.pieces(8, 2 * GIB - 8, 0)) == [(0, 8)]
-    assert list(zones.pieces(8, 2 * GIB - 1, 6 * GIB - 3)) == [(0, 1), (1, 2), (3, 5)]
-    assert list(zones.pieces(5 * GIB, 0)) == [(0, 2 * GIB), (2 * GIB, 2 * GIB), (4 * GIB, GIB)]
+def test_pieces_end_wherever_a_side_meets_a_boundary():
+    assert list(boundaries.pieces(8, 2 * GIB - 8, 0)) == [(0, 8)]
+    assert list(boundaries.pieces(8, 2 * GIB - 1, 6 * GIB - 3)) == [(0, 1), (1, 2), (3, 5)]
+    assert list(boundaries.pieces(5 * GIB, 0)) == [(0, 2 * GIB), (2 * GIB, 2 * GIB), (4 * GIB, GIB)]
 
 
 @on_fakes
@@ -98,8 +98,8 @@ def test_copies_and_fills_reach_the_end_of_a_large_pin(bench, pinned, fake):
 
 
 @on_the_fake
-def test_work_that_crosses_a_zone_is_cut_with_the_pin(bench, pinned, fake):
-    driver, device, border = bench.driver, bench.allocate(Kind.DEVICE, 8), pinned + zones.room(pinned)
+def test_work_that_crosses_a_boundary_is_cut_with_the_pin(bench, pinned, fake):
+    driver, device, border = bench.driver, bench.allocate(Kind.DEVICE, 8), pinned + boundaries.room(pinned)
     copies = fake.calls("zeCommandListAppendMemoryCopy")
     driver.fill(bench.stream, border - 4, b"abcd", 8)
     driver.copy(bench.stream, device, border - 3, 6, UP)

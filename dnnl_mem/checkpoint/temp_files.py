@@ -1,14 +1,14 @@
-"""The files of one save, before they are put in place.
+"""The temporary files of one save, which the commit then puts in place.
 
-A draft has no name where the file system allows that, so a killed process leaves nothing. Otherwise, and
-during the commit, its name is hidden, and says which checkpoint and which save it belongs to. Where nothing
-can be renamed, it has its final name from the start.
+A temporary file has no name where the file system allows that, so a killed process leaves nothing. Otherwise,
+and during the commit, it has a hidden name that says which checkpoint and which save it belongs to. Where
+nothing can be renamed, it has its final name from the start.
 
 Invariants:
 
-- The file whose name ends in 0 is locked while its save runs, and has its name before any other. So a later
-  save can tell the drafts of a killed one, and remove them. That file is draft 0 if drafts start with no
-  name. Otherwise it is one more file, since some mounts put off the rename of a file that is open.
+- The file whose name ends in 0 is locked while its save runs, and gets its name before any other. So a later
+  save can tell the files of a killed one, and remove them. If files start with no name, the locked one is the
+  first that is added. Otherwise it is an extra file, since some mounts put off renaming a file that is open.
 - Every descriptor and name is recorded by the time that Ctrl-C can be raised, and `close` may be repeated.
 """
 
@@ -18,22 +18,23 @@ import fcntl
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from dnnl_mem.checkpoint import file_system, locking
 from dnnl_mem.checkpoint.access import Access
 from dnnl_mem.checkpoint.descriptors import is_spare, open_into, through_proc
+from dnnl_mem.checkpoint.faults import naming
 from dnnl_mem.checkpoint.output import Output, sync
 from dnnl_mem.errors import InvalidArgumentError
 
 _COPY_BYTES = 4 << 20
 
 
-class Drafts:
-    """The drafts for the checkpoint `name` in `folder`, numbered in the order of their writing."""
+class TempFiles:
+    """The temporary files for the checkpoint `name` in `folder`, numbered in the order of their writing."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder
@@ -41,7 +42,7 @@ class Drafts:
         self._prefix = f".saving-{zlib.crc32(os.fsencode(name)):08x}-"
         self._token = os.urandom(6).hex()
         self.abilities = file_system.Abilities()
-        # For each draft, the name that it is to have and the access that it has been given.
+        # For each file, the name that it is to have and the access that it has been given.
         self._finals: list[tuple[Path, Access | None]] = []
         self._all_named = False
         self._names: set[Path] = set()
@@ -52,12 +53,12 @@ class Drafts:
         return self._path(self._token, number + self._all_named)
 
     def open_folder(self, folder: Path) -> int:
-        """A descriptor that lasts until `close`."""
+        """Open a folder, which stays open until `close`."""
         return self._open(folder, os.O_RDONLY | os.O_DIRECTORY)
 
     def begin(self, final: Path, access: Access | None) -> None:
-        """Learn the file system's `abilities`, before any draft is added."""
-        with _naming(final):
+        """Learn the file system's `abilities`, before any file is added."""
+        with naming(final):
             if os.path.isdir(through_proc("")) and not file_system.refusal(self._create_unnamed, 0o600):
                 self._close(self._descriptors[-1])
                 self.abilities = file_system.probe_local(self.path(0), self.path(1))
@@ -67,7 +68,7 @@ class Drafts:
                 descriptor = self._create_named(first := self._path(self._token, 0), _first_mode(access))
                 if locking.try_lock_file(descriptor) and first.exists():
                     break
-                # Another save has come to sweep it before it was locked.
+                # Another save's sweep found the file before we had locked it.
                 self._token = os.urandom(6).hex()
             if access is not None:
                 # Whoever may read the checkpoint can then test the lock.
@@ -78,10 +79,10 @@ class Drafts:
         _remove(filter(os.path.lexists, names))
 
     def add(self, final: Path, access: Access | None, nbytes: int, write: Callable[[Output], object]) -> Path:
-        """Write the next draft through to the disk, and return the hidden name that it has or will get."""
+        """Write the next file through to the disk, and return the hidden name that it has or will get."""
         number, in_order = len(self._finals), not self.abilities.writes_anywhere
         self._finals.append((final, access))
-        with _naming(final):
+        with naming(final):
             plain = self._create(number, _first_mode(access))
             direct = None
             if not in_order:
@@ -92,7 +93,7 @@ class Drafts:
         output = Output(str(final), plain, direct, in_order)
         output.reserve(nbytes)
         write(output)
-        with _naming(final):
+        with naming(final):
             sync(plain)
             if direct is not None:
                 self._close(direct)
@@ -104,7 +105,7 @@ class Drafts:
         return self.path(number)
 
     def copy(self, number: int, check: Callable[[], object]) -> Path:
-        """Add a copy of a draft that has its name. `check` may raise to stop."""
+        """Add a copy of a file that has its name. `check` may raise to stop."""
 
         def write(output: Output) -> None:
             offset = 0
@@ -119,10 +120,10 @@ class Drafts:
         return copy
 
     def update_access(self, accesses: Mapping[Path, Access | None]) -> None:
-        """Follow what has been done to the old files since the drafts, which have their names, were begun."""
+        """Repeat any change that was made to the old files' access during the save. Ours must have names."""
         for number, (final, given) in enumerate(self._finals):
             if (access := accesses[final]) is not None and access != given:
-                with _naming(final):
+                with naming(final):
                     descriptor = self._open(self.path(number), os.O_RDONLY | os.O_NOFOLLOW)
                     access.give_to(descriptor)
                     self._close(descriptor)
@@ -138,7 +139,7 @@ class Drafts:
                 self._close(descriptor)
 
     def sweep(self, in_use: Callable[[], Collection[Path]]) -> None:
-        """Remove the drafts of saves that have ended, but for those `in_use`. If that raises, all stay."""
+        """Remove the files of saves that have ended, but for those `in_use`. If that raises, all stay."""
         saves = defaultdict(list)
         for name in os.listdir(self._folder):
             if name.startswith(self._prefix):
@@ -155,7 +156,7 @@ class Drafts:
                 self._close(first)
 
     def close(self, keep: Collection[Path]) -> None:
-        """Give up every descriptor and lock, and remove the drafts that are not to be kept."""
+        """Give up every descriptor and lock, and remove the files that are not to be kept."""
         # An object store does not remove a file that is open.
         while self._descriptors:
             locking.unlock(self._descriptors[-1])
@@ -206,16 +207,6 @@ class Drafts:
 
 def _first_mode(access: Access | None) -> int:
     return 0o666 if access is None else 0o600
-
-
-@contextmanager
-def _naming(final: Path) -> Iterator[None]:
-    """Has an error name the file that the user asked for."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = str(final)
-        raise
 
 
 def _remove(paths: Iterable[Path]) -> None:
