@@ -29,6 +29,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from dnnl_mem._interrupts import to_the_end
 from dnnl_mem.checkpoint import locking
 from dnnl_mem.checkpoint.access import Access
 from dnnl_mem.checkpoint.faults import Fault, show
@@ -103,7 +104,7 @@ class _Commit:
             else:
                 self._write_in_place(files)
         except BaseException:
-            self._recover()
+            to_the_end(self._recover)
             raise
 
     def _prepare(self) -> None:
@@ -152,7 +153,7 @@ class _Commit:
             self._deciding = None
             self._temps.close(())
         except BaseException:
-            self._recover()
+            to_the_end(self._recover)
             raise
 
     def _decide(self, check: Callable[[], None]) -> None:
@@ -226,20 +227,16 @@ class _Commit:
                 os.replace(temp, shard)
 
     def _recover(self) -> None:
-        try:
-            if self._deciding is not None:
-                self._kept = self._temp_shards()
-                with suppress(OSError):
-                    self._finish_or_undo(self._deciding)
-                    self._kept = []
-                self._deciding = None
-            self._temps.close(self._kept)
-            for folder in self._missing_folders:
-                with suppress(OSError):
-                    folder.rmdir()
-        except KeyboardInterrupt:
-            self._recover()
-            raise
+        if self._deciding is not None:
+            self._kept = self._temp_shards()
+            with suppress(OSError):
+                self._finish_or_undo(self._deciding)
+                self._kept = []
+            self._deciding = None
+        self._temps.close(self._kept)
+        for folder in self._missing_folders:
+            with suppress(OSError):
+                folder.rmdir()
 
     def _finish_or_undo(self, deciding: Path) -> None:
         """Finish the save if it has taken effect, or else undo it. Raises if the interim index may stay."""

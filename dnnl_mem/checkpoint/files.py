@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
@@ -57,7 +57,7 @@ def _open_indexed(index: Index, readers: ExitStack) -> list[Shard]:
 def _open_shards(paths: list[Path], readers: ExitStack) -> list[Shard]:
     shards: list[Shard] = []
     for path in paths:
-        reader = readers.enter_context(Reader(path))
+        reader = readers.enter_context(closing(Reader(path)))
         shards.append(read_header(reader))
         if len(shards) > 1:
             reader.give_up_descriptor()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path, PurePath
 
 from dnnl_mem.checkpoint.faults import Fault, blame, parse_object, refuse_other_formats, show
@@ -83,7 +84,7 @@ class Index:
 
 def read_text(path: Path) -> bytes:
     """The whole of a JSON file."""
-    with Reader(path) as reader:
+    with closing(Reader(path)) as reader:
         if reader.size > MAX_JSON:
             raise Fault(f"it has {reader.size:,} bytes, and may have at most {MAX_JSON:,}")
         # Windows editors add the mark, and JSON lets a reader ignore it.

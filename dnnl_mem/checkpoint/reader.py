@@ -18,7 +18,7 @@ import stat
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Self, TypeVarTuple
+from typing import TypeVarTuple
 
 from dnnl_mem import _os
 from dnnl_mem.checkpoint.descriptors import closer, is_spare, open_into, through_proc
@@ -99,12 +99,6 @@ class Reader(Unique):
         self.is_streamed = is_streamed(self._first.st_dev)
         # Linux cuts a read into small ones, and those of several threads would alternate.
         self._lock = _os.new_lock() if self.is_streamed else nullcontext()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def close(self) -> None:
         """Give up the descriptor, and refuse later reads."""

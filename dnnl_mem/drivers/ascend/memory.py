@@ -14,6 +14,7 @@ from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.drivers.ascend.options import DEVICE_ALLOCATOR, HOST_ALLOCATOR, Options
 from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.base import Allocation, Kind
+from dnnl_mem.drivers.host_memory import map_anonymous
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.errors import UnsupportedError
 
@@ -60,12 +61,6 @@ def is_capacity(nbytes: int) -> bool:
     return 1 << 20 <= nbytes <= 1 << 42 and nbytes % 1024 == 0
 
 
-def scratch_page() -> tuple[mmap.mmap, int]:
-    """A page of ordinary host memory, and its address."""
-    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    return page, ctypes.addressof(ctypes.c_char.from_buffer(page))
-
-
 class Memory:
     """Allocates the memory of one context, and describes addresses."""
 
@@ -73,7 +68,7 @@ class Memory:
         self._context = context
         self._refused = False
         self._has_ranges = context.acl.has("aclrtMemGetAddressRange")
-        page, address = scratch_page()
+        page, address = map_anonymous(mmap.PAGESIZE)
         with page:
             # Some drivers report every address outside the device as pinned, even an unmapped one.
             self._knows_pinned = self._locate(address).kind is Kind.UNKNOWN

@@ -5,10 +5,11 @@ from __future__ import annotations
 import mmap
 
 from dnnl_mem.drivers.ascend import bindings
-from dnnl_mem.drivers.ascend.memory import Range, registrations, scratch_page
+from dnnl_mem.drivers.ascend.memory import Range, registrations
 from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.groups import HostRegistration
+from dnnl_mem.drivers.host_memory import map_anonymous
 
 
 class AscendHostRegistration(HostRegistration):
@@ -23,18 +24,14 @@ class AscendHostRegistration(HostRegistration):
 
     def works(self) -> bool:
         """Register a page for a moment, which raises if the device or the driver cannot."""
-        page, address = scratch_page()
+        page, address = map_anonymous(mmap.PAGESIZE)
         # The table keeps the page mapped if the runtime refuses to unregister it.
-        self._register(address, len(page), page)
+        self.register(address, len(page), False, page)
         self.unregister(address)
         return True
 
-    def register(self, address: int, nbytes: int, read_only: bool) -> None:
-        # The runtime's read-only flag is reserved.
-        self._register(address, nbytes, None)
-
-    def _register(self, address: int, nbytes: int, owner: object) -> None:
-        # With PINNED alone, the runtime does not pass the range on to older drivers.
+    def register(self, address: int, nbytes: int, read_only: bool, owner: object = None) -> None:
+        # The runtime's read-only flag is reserved. With PINNED alone, older drivers never get the range.
         flags = bindings.HOST_REG_MAPPED | bindings.HOST_REG_PINNED
         self._context.call("aclrtHostRegisterV2", address, nbytes, flags)
         entry = Range(Kind.HOST, address, nbytes, None)

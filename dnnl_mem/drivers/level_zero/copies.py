@@ -11,7 +11,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping
 
-from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers import host_walks
+from dnnl_mem.drivers.base import Direction, Walk
 from dnnl_mem.drivers.level_zero import boundaries
 from dnnl_mem.drivers.level_zero.host_import import HostImport
 from dnnl_mem.drivers.level_zero.lists import CommandList
@@ -55,7 +56,7 @@ class Copies:
         for start, size in self._imports.split(address, nbytes):
             if self._is_too_far(start, size):
                 commands.synchronize(None)
-                _fill_on_host(start, pattern, size)
+                host_walks.fill(start, pattern, Walk(size, (), (), ()))
             else:
                 commands.fill(start, pattern, size)
 
@@ -83,10 +84,3 @@ class Copies:
                     commands.copy(to, source, size)
                     commands.synchronize(None)
         del self._buffers[middle]
-
-
-def _fill_on_host(address: int, pattern: bytes, nbytes: int) -> None:
-    ctypes.memmove(address, pattern, done := len(pattern))
-    while done < nbytes:
-        ctypes.memmove(address + done, address, min(done, nbytes - done))
-        done *= 2

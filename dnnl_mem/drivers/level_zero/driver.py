@@ -55,11 +55,6 @@ class LevelZeroDriver(Driver):
         if "ipc" in self.info.abilities:
             self.ipc = DmaBufIpc(self._context, self._memory, self.info.kinds)
 
-    @property
-    def in_default_context(self) -> bool:
-        """Whether the context is the one that `zeDriverGetDefaultContext` gives."""
-        return self._context.is_default
-
     def allocate(
         self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False
     ) -> int:

@@ -89,7 +89,7 @@ def test_a_forked_child_calls_no_driver():
 def test_a_plain_driver_lives_in_the_default_context_where_there_is_one(stack, bench):
     ze, first, second, apart = Loader(), bench.driver, Bench.open(stack).driver, Bench.apart(stack).driver
     has_default = ze.has("zeDriverGetDefaultContext")
-    assert (first.in_default_context, apart.in_default_context) == (has_default, False)
+    assert (first._context.is_default, apart._context.is_default) == (has_default, False)
     assert (first.traits.event_domain == second.traits.event_domain) == has_default
     assert first.traits.event_domain not in (None, apart.traits.event_domain)
     if has_default:
