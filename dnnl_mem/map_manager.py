@@ -28,6 +28,7 @@ from weakref import ref
 
 import numpy as np
 
+from dnnl_mem._caller import is_within
 from dnnl_mem.core.bypass import bypass
 from dnnl_mem.core.handles import EventHandle, queue_after, queue_of
 from dnnl_mem.core.state import Core, check_writable, core_of
@@ -39,7 +40,6 @@ from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.runtime import claims, cleanup, ordering, reach
-from dnnl_mem.runtime.caller import is_within
 from dnnl_mem.runtime.claims import Claim, Footprint
 from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.lease import Lease, Span, check_awake

@@ -21,7 +21,7 @@ LAYERS = [
     ("pool",),
     ("runtime", "_checks"),
     ("drivers",),
-    ("errors", "_os", "_interrupts"),
+    ("errors", "_os", "_interrupts", "_caller"),
 ]
 VENDORS = ("level_zero", "cuda", "ascend", "cpu", "sim")
 SOURCES = {
@@ -104,7 +104,7 @@ def test_annotations_point_down_too():
 
 def test_the_top_level_is_the_api():
     files = {path.stem for path in (ROOT / "dnnl_mem").glob("*.py")}
-    assert files == {*LAYERS[1], "testing", "errors", "_checks", "_os", "_interrupts", "__init__", "__main__"}
+    assert files == {*LAYERS[1], *LAYERS[-1], "testing", "_checks", "__init__", "__main__"}
     assert {name for name in SOURCES if re.match(r"interop\.[a-z]", name)} == {
         "interop.torch",
         "interop.cupy",

@@ -7,10 +7,10 @@ import os
 from collections import defaultdict
 from pathlib import Path, PurePath
 
+from dnnl_mem._caller import warn
 from dnnl_mem.checkpoint.faults import Fault, blame, parse_object, refuse_other_formats, show
 from dnnl_mem.checkpoint.header import MAX_JSON, Shard
 from dnnl_mem.checkpoint.reader import Reader
-from dnnl_mem.runtime.caller import warn
 
 _SAME_REVISION = "take the index and the shards from the same revision"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import re
-import warnings
 import weakref
 from typing import NamedTuple, cast
 
+from dnnl_mem._caller import warn
 from dnnl_mem.drivers import importing
 from dnnl_mem.drivers.base import Backend, DeviceInfo, Driver, ForkedError
 from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, UnsupportedError
@@ -56,7 +56,7 @@ def _list_or_nothing(backend: str) -> list[DeviceInfo]:
         if isinstance(error, ForkedError) or (
             backend in _with_devices and _started_by[backend] != os.getpid()
         ):
-            warnings.warn(f"leaving out the {backend} devices: {error}", RuntimeWarning, stacklevel=2)
+            warn(f"leaving out the {backend} devices: {error}")
         return []
     if found and BACKENDS[backend].vendor:
         _with_devices.add(backend)

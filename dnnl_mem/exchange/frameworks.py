@@ -15,11 +15,11 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from dnnl_mem._caller import any_thread_is_within, is_within
 from dnnl_mem.drivers import importing, registry
 from dnnl_mem.drivers.base import CapturedError, Driver
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.runtime import reach
-from dnnl_mem.runtime.caller import any_thread_is_within, is_within
 from dnnl_mem.runtime.frameworks import Ask, Framework, Frameworks
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue

@@ -17,8 +17,8 @@ import string
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+from dnnl_mem._caller import warn
 from dnnl_mem.errors import InvalidArgumentError
-from dnnl_mem.runtime.caller import warn
 
 __all__ = ["Environment", "Sizes", "read_environment"]
 

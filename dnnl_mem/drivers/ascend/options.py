@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import operator
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, SupportsIndex
 
+from dnnl_mem._caller import warn
 from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.errors import InvalidArgumentError
 
@@ -16,8 +16,6 @@ SCHEDULER_ALLOCATOR = "aclrtMallocForTaskScheduler"
 HOST_ALLOCATOR = "aclrtMallocHostWithCfg"
 
 _APPLICATION_MODULE = 33
-# Past this module, the driver and `Pool`, so that a warning names the line that made the pool.
-_USER_FRAME = 5
 
 
 class MemoryType(enum.IntEnum):
@@ -83,8 +81,7 @@ def _memory_type(value: object) -> MemoryType:
         return MemoryType[name]
     code = _unsigned("memory_type", value, 32, "a name or an integer code")
     if code not in _ROUTES:
-        message = f"unknown memory_type {code:#x} ({code}), so DEFAULT is used; the known ones are {names}"
-        warnings.warn(message, RuntimeWarning, stacklevel=_USER_FRAME)
+        warn(f"unknown memory_type {code:#x} ({code}), so DEFAULT is used; the known ones are {names}")
         return MemoryType.DEFAULT
     return MemoryType(code)
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import warnings
 from ctypes import c_char_p, c_void_p
 
+from dnnl_mem._caller import warn
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.dialect import ONEAPI, Device, Dialect, Elements
 from dnnl_mem.drivers.level_zero import discovery, sycl, sycl_library
@@ -107,4 +107,4 @@ class SyclDialect(Dialect):
                 self._device, problem = (ONEAPI, sycl.device_count(runtime)), _HIDDEN
         self._asked = True
         if problem:
-            warnings.warn(f"{gpu.info.name} {problem}", RuntimeWarning, stacklevel=1)
+            warn(f"{gpu.info.name} {problem}")

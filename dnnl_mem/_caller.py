@@ -1,4 +1,4 @@
-"""Who has called us, as a warning that points at the user's line must know."""
+"""Reading the call stack, to point a warning at the user's line or to learn which library called us."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from types import FrameType
 _SKIPPED = ("dnnl_mem", "contextlib")
 
 
-def warn(message: str) -> None:
-    """Issue a `RuntimeWarning` from the nearest frame outside the package and its context managers."""
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Issue a warning that points at the nearest line outside the package and its context managers."""
+    # `skip_file_prefixes` would do this, but needs Python 3.12.
     frame, level = sys._getframe(1), 2
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def is_within(*modules: str, skip: int = 0) -> bool:
-    """Whether any of these modules or packages is among the callers, but for the `skip` nearest ones."""
+    """Whether any of these modules or packages is among the callers, leaving out the `skip` nearest."""
     return _leads_to(sys._getframe(skip + 1), modules)
 
 
