@@ -24,7 +24,7 @@ import torch
 
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
-from dnnl_mem.interop._packing import ALIGNMENT, Packing, Range, Source, overlap_groups, pack, subtract
+from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Range, Source, overlap_groups, pack, subtract
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
@@ -75,24 +75,24 @@ def flatten_module(
         if cuda is not None:
             data |= _packed_for_cudnn(module, data, cuda)
         sources = [source_of(name, tensor) for name, tensor in data.items()]
-        packing = pack(sources)
+        arrangement = pack(sources)
 
         tag = type(module).__name__
         storage = engine.allocate(
-            packing.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
+            arrangement.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
         )
-        storage.keep_during_sleep(_unsaved(module, tensors, sources, packing, storage.data_handle).copy)
+        storage.keep_during_sleep(_unsaved(module, tensors, sources, arrangement, storage.data_handle).copy)
         engine.service_stream.fill(storage, 0)
         target = _as_torch_storage(storage, cuda)
         _check_change_of_device(module, tensors, target.device)
-        _copy(list(data.values()), sources, packing, target)
+        _copy(list(data.values()), sources, arrangement, target)
 
-        parts = {key: target[part] for key, part in packing.storages.items()}
+        parts = {key: target[part] for key, part in arrangement.storages.items()}
         offsets, replacements = {}, {}
-        for source, offset in zip(sources, packing.offsets, strict=True):
+        for source, offset in zip(sources, arrangement.offsets, strict=True):
             tensor, key = tensors[source.name], source.storage_id
             offsets[id(tensor)] = offset
-            replacements[tensor] = _over(parts[key], offset - packing.storages[key].start, tensor)
+            replacements[tensor] = _over(parts[key], offset - arrangement.storages[key].start, tensor)
         views = {
             name: _view(storage, offsets.get(id(tensor), 0), tensor)
             for name, tensor in named.items()
@@ -171,14 +171,14 @@ def _unsaved(
     module: torch.nn.Module,
     tensors: dict[str, torch.Tensor],
     sources: list[Source],
-    packing: Packing,
+    arrangement: Arrangement,
     address: int,
 ) -> list[Range]:
     """The new addresses of what no checkpoint gives back, such as the zeros that cuDNN reads as biases."""
     saved = {id(tensor) for tensor in saved_tensors(list(module.modules()))}
-    placed = zip(sources, packing.offsets, strict=True)
+    placed = zip(sources, arrangement.offsets, strict=True)
     offsets = subtract(
-        [(offset, offset + extent.nbytes) for _, extent, offset in packing.moves],
+        [(offset, offset + extent.nbytes) for _, extent, offset in arrangement.moves],
         [(at, at + source.extent.nbytes) for source, at in placed if id(tensors[source.name]) in saved],
     )
     return [(address + start, address + end) for start, end in offsets]
@@ -276,10 +276,10 @@ def _as_torch_storage(storage: dm.MemoryStorage, cuda: torch.device | None) -> t
 
 
 def _copy(
-    tensors: list[torch.Tensor], sources: list[Source], packing: Packing, target: torch.UntypedStorage
+    tensors: list[torch.Tensor], sources: list[Source], arrangement: Arrangement, target: torch.UntypedStorage
 ) -> None:
     """Copy bytes, not elements: the old ones may be misaligned, or of a type that torch cannot copy."""
-    for index, extent, offset in packing.moves:
+    for index, extent, offset in arrangement.moves:
         start = extent.start - sources[index].storage.start
         old = tensors[index].untyped_storage()[start : start + extent.nbytes]
         target[offset : offset + extent.nbytes].copy_(old)

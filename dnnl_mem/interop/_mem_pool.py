@@ -29,7 +29,7 @@ from dnnl_mem.drivers.cuda.context import relaxed
 from dnnl_mem.interop._callback import address_callback, make_immortal
 from dnnl_mem.interop._contents import unsaved_addresses
 from dnnl_mem.interop._packing import ALIGNMENT
-from dnnl_mem.interop._versions import require_torch
+from dnnl_mem.interop._requirements import cuda_index, require_torch
 
 # Tools that mock torch have every class, but no version.
 if not hasattr(torch.cuda, "MemPool"):
@@ -38,8 +38,8 @@ if not hasattr(torch.cuda, "MemPool"):
 _RELEASE_LOCK = "release_lock_on_cudamalloc:True"
 _FULL_COLLECTION = 2
 
-# Any C function will do that ignores its arguments and has no effect.
-_DO_NOTHING = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
+# The free callback. Any C function will do that ignores its arguments, has no effect and needs no GIL.
+_DO_NOTHING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, c_void_p).value
 
 # The MemPools that were dropped while torch still had some of their segments.
 _ending: collections.deque[_MemPool] = collections.deque()
@@ -58,7 +58,7 @@ def mem_pool(engine: dm.Engine, *, pool: dm.Pool | None = None) -> torch.cuda.Me
     use their tensors nor allocate from this MemPool. `sleep(keep=False)` still saves what any torch module
     holds there and its `state_dict()` lacks.
     """
-    index = _cuda_index(engine, pool)
+    index = cuda_index(engine, pool, "a torch MemPool")
     if not torch.version.cuda:
         raise dm.UnsupportedError(f"torch {torch.__version__} was built without CUDA, so it has no MemPool")
     require_torch("2.10", "mem_pool", "_accelerator_setAllocatorSettings")
@@ -68,17 +68,6 @@ def mem_pool(engine: dm.Engine, *, pool: dm.Pool | None = None) -> torch.cuda.Me
     _release_lock_while_allocating()
     with torch.cuda.device(index):
         return _MemPool(_Supplier(engine, pool, index))
-
-
-def _cuda_index(engine: dm.Engine, pool: dm.Pool | None) -> int:
-    if not isinstance(engine, dm.Engine):
-        raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
-    engine.allocate(0, pool=pool)  # Refuses a closed engine, and a pool that is closed or another's.
-    if engine.info.backend != "cuda":
-        raise dm.UnsupportedError(
-            f'a torch MemPool needs CUDA memory, not {engine.info.name}; use Engine("cuda")'
-        )
-    return engine.native.device
 
 
 def _release_lock_while_allocating() -> None:

@@ -49,7 +49,7 @@ class _Move(NamedTuple):
     offset: int
 
 
-class Packing(NamedTuple):
+class Arrangement(NamedTuple):
     """Offsets in a new storage of `nbytes`: of each source, and of each torch storage by its id."""
 
     nbytes: int
@@ -58,7 +58,7 @@ class Packing(NamedTuple):
     moves: list[_Move]
 
 
-def pack(sources: Sequence[Source]) -> Packing:
+def pack(sources: Sequence[Source]) -> Arrangement:
     """Lay out tensors that are not empty, in the order given."""
     sharers: dict[int, list[int]] = {}
     for index, source in enumerate(sources):
@@ -86,7 +86,7 @@ def pack(sources: Sequence[Source]) -> Packing:
         storages[storage_id] = slice(start, max(move.offset + move.extent.nbytes for move in own))
         moves += own
     offsets = [source.extent.start + shifts[index] for index, source in enumerate(sources)]
-    return Packing(nbytes, offsets, storages, moves)
+    return Arrangement(nbytes, offsets, storages, moves)
 
 
 def _moves_whole(sharers: list[Source]) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import cupy
 
 import dnnl_mem as dm
+from dnnl_mem.interop._requirements import cuda_index
 
 __all__ = ["allocator"]
 
@@ -24,7 +25,7 @@ def allocator(engine: dm.Engine, *, pool: dm.Pool | None = None) -> Callable[[in
     Each array owns a storage, allocated on CuPy's current stream. It blocks only when `Engine.allocate`
     would. Running out raises an error that is both our `OutOfMemoryError` and CuPy's.
     """
-    index = _cuda_index(engine, pool)
+    index = cuda_index(engine, pool, "a CuPy allocator")
     borrowed: dict[int, dm.Stream] = {}
 
     def borrow(current: cupy.cuda.Stream) -> dm.Stream:
@@ -59,17 +60,6 @@ def allocator(engine: dm.Engine, *, pool: dm.Pool | None = None) -> Callable[[in
         )
 
     return allocate
-
-
-def _cuda_index(engine: dm.Engine, pool: dm.Pool | None) -> int:
-    if not isinstance(engine, dm.Engine):
-        raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
-    engine.allocate(0, pool=pool)  # Refuses a closed engine, and a pool that is closed or another's.
-    if engine.info.backend != "cuda":
-        raise dm.UnsupportedError(
-            f'a CuPy allocator needs CUDA memory, not {engine.info.name}; use Engine("cuda")'
-        )
-    return engine.native.device
 
 
 def _out_of_memory(message: str, figures: dict[str, int]) -> dm.OutOfMemoryError:

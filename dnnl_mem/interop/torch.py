@@ -7,7 +7,7 @@ import torch
 import dnnl_mem as dm
 from dnnl_mem.interop._flatten import flatten_module
 from dnnl_mem.interop._mem_pool import mem_pool
-from dnnl_mem.interop._versions import require_torch
+from dnnl_mem.interop._requirements import require_torch
 
 __all__ = ["attach", "flatten_module", "mem_pool"]
 

@@ -33,7 +33,7 @@ def allocator(monkeypatch, sim_engine):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     monkeypatch.setitem(sys.modules, spec.name, module)
     spec.loader.exec_module(module)
-    monkeypatch.setattr(module, "_cuda_index", lambda *_: 0)
+    monkeypatch.setattr(module, "cuda_index", lambda *_: 0)
     return module.allocator
 
 

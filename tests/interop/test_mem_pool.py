@@ -33,7 +33,7 @@ pytestmark = [
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr("dnnl_mem.interop._mem_pool._cuda_index", lambda *_: 0)
+    monkeypatch.setattr("dnnl_mem.interop._mem_pool.cuda_index", lambda *_: 0)
     monkeypatch.setattr("dnnl_mem.interop._mem_pool.relaxed", operator.call)
     yield FakeAllocator(torch, monkeypatch)
     gc.collect()
