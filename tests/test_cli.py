@@ -11,9 +11,10 @@ import sys
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.cli import bench, layout_trips, main
+from dnnl_mem.cli import bench, info, layout_trips, main
 from dnnl_mem.drivers import sim as sim_backend
-from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers.base import Allocation, Direction
+from dnnl_mem.drivers.level_zero import settings
 from dnnl_mem.drivers.registry import BACKENDS
 from dnnl_mem.drivers.sim.driver import SimDriver
 from dnnl_mem.testing import SimulatedDevice
@@ -74,6 +75,29 @@ def test_info_accounts_for_every_backend(call):
     text = call("info")[1]
     assert all(f"{backend}: not available" in text for backend in report["missing"])
     assert "host, device, shared" in text
+
+
+def test_the_command_knows_the_backends_and_their_variables():
+    assert info.BACKENDS == tuple(BACKENDS)
+    assert info._VENDOR_PREFIXES == {"level_zero": settings.PREFIXES}
+
+
+def test_the_json_has_the_keys_that_scripts_read(call, monkeypatch):
+    def assert_has(found, **types):
+        assert {key: type(found.get(key)) for key in types} == types
+
+    monkeypatch.setattr(bench, "SIZES", (4096,))
+    lines = ("info", "check sim", "bench sim")
+    listed, checked, timed = reports = [json.loads(call(*line.split(), "--json")[1]) for line in lines]
+    for report in reports:
+        assert_has(report, version=str, python=str, numpy=str, platform=str, variables=dict)
+    for device in (listed["devices"][-1], checked["device"], timed["device"]):
+        assert_has(device, name=str, backend=str, product=str, driver_version=str, kinds=list, abilities=list)
+        assert_has(device, total_memory=int, max_allocation=int, page_size=int)
+    assert_has(listed, missing=dict)
+    assert_has(checked, passed=bool)
+    assert_has(checked["checks"][0], name=str, status=str, seconds=float, detail=str)
+    assert_has(timed["results"][0], job=str, nbytes=int, seconds=float, driver_seconds=float, ratio=float)
 
 
 @pytest.mark.parametrize(
@@ -193,14 +217,27 @@ def test_a_kernel_that_does_nothing_fails(call, monkeypatch):
 
 def test_the_report_says_whether_the_kernel_or_the_fallback_served(call, as_sim, monkeypatch):
     def refuse(kernel):
-        logging.getLogger("dnnl_mem").info("no compiler")
+        logging.getLogger("dnnl_mem").info("the kernels were not built: no compiler")
         return False
 
     assert verdicts(call, 0)["transposes"]["detail"] == "by the kernel"
     monkeypatch.setattr(type(sim_backend.connect(SimulatedDevice()).strided_kernel), "is_ready", refuse)
-    assert verdicts(call, 0)["transposes"]["detail"].endswith("could not be built; no compiler")
+    assert verdicts(call, 0)["transposes"]["detail"].endswith(
+        "could not be built; the kernels were not built: no compiler"
+    )
     as_sim(SimulatedDevice(strided_kernel=False))
     assert verdicts(call, 0)["transposes"]["detail"] == "by the fallback: the device has no such kernel"
+
+
+def test_a_pitched_copy_that_does_nothing_fails(call, as_sim, monkeypatch):
+    device = as_sim(SimulatedDevice(strided_kernel=False))
+    monkeypatch.setattr(type(sim_backend.connect(device).copy_2d), "copy", lambda *_: None)
+    assert "values are wrong" in failures(call)["two-dimensional copy"]
+
+
+def test_a_driver_that_does_not_know_its_own_memory_fails(call, monkeypatch):
+    monkeypatch.setattr(SimDriver, "query", lambda *_: Allocation(dm.Kind.UNKNOWN))
+    assert set(failures(call)) >= {f"{kind} memory: pointers" for kind in ("host", "device", "shared")}
 
 
 def test_a_small_device_is_not_asked_for_4_gib(call, as_sim, monkeypatch):

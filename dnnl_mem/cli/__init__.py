@@ -7,9 +7,8 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from dnnl_mem import __version__, _require_linux
+import dnnl_mem as dm
 from dnnl_mem.cli.console import Console
-from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, UnsupportedError
 
 __all__ = ["main"]
 
@@ -45,36 +44,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     try:
-        _require_linux()
-    except UnsupportedError as error:
+        _ = dm.Engine  # On a system other than Linux, the first use of the library raises.
+    except dm.UnsupportedError as error:
         Console().complain(str(error))
         return _NO_DEVICE
-    # These cannot be imported on another system.
+    # Imported here, so that Ctrl-C during a slow import is handled too.
     from dnnl_mem.cli import bench, check, info
-    from dnnl_mem.drivers.registry import BACKENDS
-    from dnnl_mem.engine import Engine
 
     try:
-        arguments = _parser(BACKENDS).parse_args(argv)
+        arguments = _parser(info.BACKENDS).parse_args(argv)
     except SystemExit as stop:
         return _BAD_INPUT if stop.code else _OK
     console = Console(arguments.json)
     try:
         if arguments.command == "info":
             info.run(console)
-            return _OK
-        # Not in a `with` block: after Ctrl-C, closing would wait for a device that may have hung.
-        engine = Engine(arguments.device)
-        if arguments.command == "check":
-            return _OK if check.run(engine, console) else _FAILED
-        bench.run(engine, console)
-        engine.close()
-    except (Error, MemoryError) as error:
+        elif arguments.command == "bench":
+            bench.run(arguments.device, console)
+        elif not check.run(arguments.device, console):
+            return _FAILED
+    except (dm.Error, MemoryError) as error:
         console.complain(str(error))
         console.document({"error": str(error)})
-        if isinstance(error, DeviceNotFoundError):
+        if isinstance(error, dm.DeviceNotFoundError):
             return _NO_DEVICE
-        return _BAD_INPUT if isinstance(error, InvalidArgumentError) else _FAILED
+        return _BAD_INPUT if isinstance(error, dm.InvalidArgumentError) else _FAILED
     return _OK
 
 
@@ -85,14 +79,14 @@ def _parser(backends: Iterable[str]) -> argparse.ArgumentParser:
         epilog=_EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {dm.__version__}")
     about_json = "print one JSON object instead of text"
     parser.add_argument("--json", action="store_true", help=about_json)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in {
         "info": "list each device and its abilities, and say why a backend is missing",
         "check": "make real round trips through everything that a device claims",
-        "bench": "time maps, transfers and allocation beside the raw driver",
+        "bench": "time maps, transfers and allocation beside a baseline",
     }.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=about_json)
@@ -108,7 +102,7 @@ def _parser(backends: Iterable[str]) -> argparse.ArgumentParser:
 
 
 def _discard_output() -> None:
-    """Python flushes both streams again at exit, and would report the same failure with a traceback."""
+    """Redirect stdout and stderr, or Python would flush them at exit and report the same failure again."""
     with open(os.devnull, "w") as nowhere:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,4 +1,4 @@
-"""`dnnl-mem bench`: each job through dnnl_mem, beside the bare driver calls that it stands for.
+"""`dnnl-mem bench`: times each job beside a baseline, which is a pinned copy or an unpooled allocation.
 
 It never uses shared memory, whose migrations can stall a whole machine.
 """
@@ -12,12 +12,10 @@ from functools import partial
 
 import numpy as np
 
+import dnnl_mem as dm
 from dnnl_mem.cli import info
 from dnnl_mem.cli.console import Console, size_text
-from dnnl_mem.drivers.base import Direction, Kind
-from dnnl_mem.engine import Engine
-from dnnl_mem.layout.host import address_of
-from dnnl_mem.pool.policy import MIB
+from dnnl_mem.cli.verdicts import MIB, Array
 
 SIZES = (4 << 10, MIB, 16 * MIB, 256 * MIB)
 _DEVICE_SHARE = 8
@@ -26,95 +24,72 @@ _ROUND_SECONDS = 0.01
 
 _Job = Callable[[], object]
 
-
-class _Buffers:
-    """Device, pinned and pageable memory of one size. Each job returns our way and the driver's."""
-
-    def __init__(self, engine: Engine, nbytes: int) -> None:
-        self._engine = engine
-        self._driver = engine._open_core().driver
-        self._nbytes = nbytes
-        self._array = np.ones(nbytes, np.uint8)
-        self._view = engine.upload(self._array)
-        self.maps_in_place = self._view._region.lease.origin.maps_directly
-        self._pinned = engine.allocate(nbytes, Kind.HOST)
-        engine.service_stream.wait()
-
-    def map(self) -> tuple[_Job, _Job]:
-        storage, pinned = self._view.storage, self._pinned.data_handle
-        down, up = self._raw_copy(pinned, up=False), self._raw_copy(pinned, up=True)
-        return lambda: storage.map().unmap(), lambda: (down(), up())
-
-    def upload(self) -> tuple[_Job, _Job]:
-        stream, view, array = self._engine.service_stream, self._view, self._array
-
-        def upload_and_wait() -> None:
-            stream.copy(view, array)
-            stream.wait()
-
-        return upload_and_wait, self._raw_copy(address_of(array), up=True)
-
-    def download(self) -> tuple[_Job, _Job]:
-        return partial(self._view.download, self._array), self._raw_copy(address_of(self._array), up=False)
-
-    def allocate(self) -> tuple[_Job, _Job]:
-        engine, driver, kind, nbytes = self._engine, self._driver, self._view.storage.kind, self._nbytes
-        return lambda: engine.allocate(nbytes), lambda: driver.free(kind, driver.allocate(kind, nbytes))
-
-    def _raw_copy(self, host: int, up: bool) -> _Job:
-        driver, stream, nbytes = self._driver, self._engine.service_stream.native, self._nbytes
-        storage = self._view.storage
-        dst, src = (storage.data_handle, host) if up else (host, storage.data_handle)
-        direction = Direction.HOST_TO_DEVICE if up else Direction.DEVICE_TO_HOST
-        if storage.kind is Kind.HOST:
-            direction = Direction.HOST_TO_HOST
-
-        def copy_and_wait() -> None:
-            driver.copy(stream, dst, src, nbytes, direction)
-            driver.synchronize(stream, None)
-
-        return copy_and_wait
-
-
-_JOBS = {
-    "map": (_Buffers.map, "a read-write map and unmap, beside two pinned copies with their waits"),
-    "upload": (_Buffers.upload, "from a NumPy array, beside one copy from the same array and its wait"),
-    "download": (_Buffers.download, "into an existing NumPy array, beside one copy and its wait"),
-    "allocate": (_Buffers.allocate, "allocate and drop, beside the driver's allocate and free"),
+_MEANINGS = {
+    "map": "a read-write map and unmap, beside a pinned copy each way",
+    "upload": "from a NumPy array, beside a copy from pinned memory",
+    "download": "into an existing NumPy array, beside a copy into pinned memory",
+    "allocate": "allocate and drop, beside the same with pooling off",
 }
 
 
-def run(engine: Engine, console: Console) -> None:
-    software = info.introduce_software(console, engine._open_core().driver.traits.variable_prefixes)
+def _jobs(engine: dm.Engine, nbytes: int) -> dict[str, tuple[_Job, _Job]]:
+    """Each job and its baseline, on new memory of this size."""
+    stream, array, unpooled = (
+        engine.service_stream,
+        np.ones(nbytes, np.uint8),
+        dm.Pool(engine, max_poolable=0),
+    )
+    view, pinned = engine.upload(array), engine.upload(array, "host")
+    storage = view.storage
+
+    def copy(dst: dm.TensorView, src: dm.TensorView | Array) -> None:
+        stream.copy(dst, src)
+        stream.wait()
+
+    up, down = partial(copy, view, pinned), partial(copy, pinned, view)
+    return {
+        "map": (lambda: storage.map().unmap(), lambda: (down(), up())),
+        "upload": (partial(copy, view, array), up),
+        "download": (partial(view.download, array), down),
+        "allocate": (partial(engine.allocate, nbytes), partial(engine.allocate, nbytes, pool=unpooled)),
+    }
+
+
+def run(device_name: str | None, console: Console) -> None:
+    # There is no `with` block, because closing after Ctrl-C would wait for a device that may have hung.
+    engine = dm.Engine(device_name)
+    software = info.introduce_software(console, engine.info.backend)
     device = info.introduce_device(console, engine.info)
+    maps_in_place = engine.allocate(1).is_host_accessible
     total = engine.info.total_memory
     sizes = [nbytes for nbytes in SIZES if total is None or nbytes <= total // _DEVICE_SHARE]
     console.line()
-    for name, (_, meaning) in _JOBS.items():
+    for name, meaning in _MEANINGS.items():
         console.line(f"{name:<10}{meaning}")
     console.line()
-    console.line(f"{'job':<10}{'size':>8}{'dnnl_mem':>12}{'driver':>12}{'ratio':>10}{'GB/s':>8}")
+    console.line(f"{'job':<10}{'size':>8}{'dnnl_mem':>12}{'baseline':>12}{'ratio':>10}{'GB/s':>8}")
     results: list[dict[str, object]] = []
     for nbytes in sizes:
-        buffers, size = _Buffers(engine, nbytes), size_text(nbytes)
-        for name, (prepare, _) in _JOBS.items():
-            console.progress(len(results) + 1, len(sizes) * len(_JOBS), f"{name} {size}")
-            ours, raw = _race(*prepare(buffers))
-            # Such a map copies nothing, so the driver's copies are no measure for it.
-            ratio = None if name == "map" and buffers.maps_in_place else ours / raw
+        jobs, size = _jobs(engine, nbytes), size_text(nbytes)
+        for name in jobs:
+            console.progress(len(results) + 1, len(sizes) * len(jobs), f"{name} {size}")
+            ours, base = _race(*jobs[name])
+            # A map of host memory copies nothing, so it cannot be compared with copies.
+            ratio = None if name == "map" and maps_in_place else ours / base
             results.append(
-                {"job": name, "nbytes": nbytes, "seconds": ours, "driver_seconds": raw, "ratio": ratio}
+                {"job": name, "nbytes": nbytes, "seconds": ours, "driver_seconds": base, "ratio": ratio}
             )
             rate = f"{nbytes / ours / 1e9:8.2f}" if name in ("upload", "download") else ""
-            times = f"{_time_text(ours):>12}{_time_text(raw):>12}"
+            times = f"{_time_text(ours):>12}{_time_text(base):>12}"
             console.line(f"{name:<10}{size:>8}{times}{_ratio_text(ratio):>10}{rate}")
-        del buffers
+        del jobs
         engine.trim()
     console.document({**software, "device": device, "results": results})
+    engine.close()
 
 
 def _race(*jobs: _Job) -> list[float]:
-    """The median seconds a call of each, warm. They take turns, so that noise falls on all alike."""
+    """The median seconds for a warm call of each job. They alternate, so that noise affects all alike."""
     for job in jobs:
         job()
     counts = [max(1, int(_ROUND_SECONDS / _time(job, 1))) for job in jobs]

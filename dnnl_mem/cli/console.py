@@ -48,7 +48,7 @@ def size_text(nbytes: int | None) -> str:
 
 
 def _printable(text: str) -> str:
-    """Variables and drivers' messages may hold anything; none of it may steer the terminal."""
+    """Escape all but printable ASCII, so that a variable or a driver's message cannot steer the terminal."""
     return "".join(char if " " <= char <= "~" else ascii(char)[1:-1] for char in text)
 
 

@@ -9,20 +9,23 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dnnl_mem import __version__
+import dnnl_mem as dm
 from dnnl_mem.cli.console import Console, size_text
-from dnnl_mem.drivers import registry
-from dnnl_mem.drivers.base import DeviceInfo
-from dnnl_mem.errors import Error
+
+# In order of preference, as `Engine` takes them.
+BACKENDS = ("level_zero", "cuda", "ascend", "cpu", "sim")
+# The environment variables of other libraries that a backend reads.
+_VENDOR_PREFIXES = {"level_zero": ("UR_L0_", "SYCL_PI_LEVEL_ZERO_")}
 
 
 def run(console: Console) -> None:
     software = introduce_software(console)
-    devices, missing = [], {}
-    for backend in registry.BACKENDS:
+    present, devices, missing = dm.devices(), [], {}
+    for backend in BACKENDS:
         try:
-            found = registry.load(backend).list_devices()
-        except Error as error:
+            # Opening a backend that lists no device either says why, or gives the simulated device.
+            found = [device for device in present if device.backend == backend] or [dm.Engine(backend).info]
+        except dm.Error as error:
             missing[backend] = str(error)
             console.line()
             console.line(f"{backend}: not available")
@@ -32,17 +35,16 @@ def run(console: Console) -> None:
     console.document({**software, "devices": devices, "missing": missing})
 
 
-def introduce_software(console: Console, prefixes: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Print the versions and our variables, with any under `prefixes`; return the same for JSON."""
+def introduce_software(console: Console, backend: str = "") -> dict[str, Any]:
+    """Print the versions, and the environment variables that we and `backend` read. Return them for JSON."""
+    prefixes = ("DNNL_MEM_", *_VENDOR_PREFIXES.get(backend, ()))
     python, system = platform.python_version(), platform.platform()
-    variables = {
-        name: value for name, value in sorted(os.environ.items()) if name.startswith(("DNNL_MEM_", *prefixes))
-    }
-    console.line(f"dnnl_mem {__version__}, Python {python}, NumPy {np.__version__}, {system}")
+    variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}
+    console.line(f"dnnl_mem {dm.__version__}, Python {python}, NumPy {np.__version__}, {system}")
     for name, value in variables.items():
         console.line(f"{name}={value}")
     return {
-        "version": __version__,
+        "version": dm.__version__,
         "python": python,
         "numpy": np.__version__,
         "platform": system,
@@ -50,8 +52,8 @@ def introduce_software(console: Console, prefixes: tuple[str, ...] = ()) -> dict
     }
 
 
-def introduce_device(console: Console, device: DeviceInfo) -> dict[str, Any]:
-    """Print what the device is and can do; return the same for JSON."""
+def introduce_device(console: Console, device: dm.DeviceInfo) -> dict[str, Any]:
+    """Print what the device is and can do. Return the same for JSON."""
     abilities = sorted(device.abilities)
     console.line()
     console.line(f"{device.name}: {device.product}")

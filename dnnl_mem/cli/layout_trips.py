@@ -7,32 +7,28 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from dnnl_mem.cli.verdicts import SMALL, Skipped, compare, noise, read
-from dnnl_mem.drivers.base import Direction, Kind
-from dnnl_mem.drivers.groups import Kernel
-from dnnl_mem.engine import Engine
-from dnnl_mem.errors import OutOfMemoryError
-from dnnl_mem.layout.host import Array
-from dnnl_mem.memory_pool import Pool
+import dnnl_mem as dm
+from dnnl_mem.cli.verdicts import SMALL, Array, Skipped, compare, noise, read
 
 HUGE = 4 << 30
-"""Where 32-bit counts and offsets end."""
+"""The size at which a 32-bit count or offset overflows."""
 
 _ITEMSIZES = (1, 2, 4, 8, 16)
 _PRIME = 100_003
 
-# The same function picks from a NumPy array and from a view.
+# A function that selects the same elements from a NumPy array and from a view.
 _Pick = Callable[[Any], Any]
 
 
 class _Twins:
-    """The same noise in a storage and in an array."""
+    """A storage and a NumPy array that start with the same random bytes."""
 
-    def __init__(self, engine: Engine, nbytes: int, kind: Kind = Kind.DEVICE) -> None:
+    def __init__(self, engine: dm.Engine, nbytes: int, kind: str = "device") -> None:
         self.array = noise(nbytes)
         self.storage = engine.upload(self.array, kind).storage
 
@@ -45,7 +41,7 @@ class _Twins:
         compare(read(self.storage), self.array, what)
 
 
-def strided_copies(engine: Engine) -> str:
+def strided_copies(engine: dm.Engine) -> None:
     layouts: dict[str, tuple[_Pick, _Pick]] = {
         "every other column": (lambda to: to[:, 1::2], lambda source: source[:, :32]),
         "a reversed block": (lambda to: to[2:, 8:40], lambda source: source[:1:-1, :31:-1]),
@@ -61,10 +57,9 @@ def strided_copies(engine: Engine) -> str:
         dst, src = _Twins(engine, SMALL, dst_kind), _Twins(engine, SMALL, src_kind)
         _copy(engine, dst.pick(to, 4, (19, 64)), src.pick(source, 4, (19, 64)))
         dst.compare(f"a strided copy from {src_kind} to {dst_kind} memory")
-    return _who_served(engine._open_core().driver.strided_kernel)
 
 
-def transposes(engine: Engine) -> str:
+def transposes(engine: dm.Engine) -> None:
     orders = {(67, 131): (1, 0), (3, 700): (1, 0), (700, 3): (1, 0), (2, 16, 5, 9): (0, 2, 3, 1)}
     orders[(2,) * 10] = tuple(range(10))[::-1]
     for (shape, order), itemsize in itertools.product(orders.items(), _ITEMSIZES):
@@ -74,10 +69,9 @@ def transposes(engine: Engine) -> str:
         source = view.transpose(order), array.transpose(order)
         _copy(engine, dst.pick(_whole, itemsize, source[1].shape), source)
         dst.compare(f"a transpose of {shape}, with {itemsize}-byte elements")
-    return _who_served(engine._open_core().driver.strided_kernel)
 
 
-def strided_fills(engine: Engine) -> str:
+def strided_fills(engine: dm.Engine) -> None:
     layouts: dict[tuple[int, ...], _Pick] = {
         (19, 64): lambda view: view[1:, ::3],
         (19, 65): lambda view: view[::-2, 5:50],
@@ -89,10 +83,9 @@ def strided_fills(engine: Engine) -> str:
         engine.service_stream.fill(view, pattern)
         array[...] = np.void(pattern)
         dst.compare(f"a fill of part of {shape}, with {itemsize}-byte elements at offset {offset}")
-    return _who_served(engine._open_core().driver.strided_kernel)
 
 
-def rows(engine: Engine) -> str:
+def rows(engine: dm.Engine) -> None:
     # A kernel moves 16 bytes at a time where it can, and fewer where it must. It cuts long rows up.
     for count, width in ((512, 512), (512, 24), (512, 12), (512, 6), (512, 7), (64, 3001)):
         data = noise(count * width).reshape(count, width)
@@ -102,38 +95,22 @@ def rows(engine: Engine) -> str:
             array ^= 0x5A
         data[picked] ^= 0x5A
         compare(table.download(), data, f"scattered rows of {width} bytes")
-    return _who_served(engine._open_core().driver.row_kernel)
 
 
-def copy_2d(engine: Engine) -> None:
-    """This calls the driver, because the public calls prefer a kernel."""
-    group, stream = engine._open_core().driver.copy_2d, engine.service_stream
-    assert group is not None
-    directions = {
-        (Kind.DEVICE, Kind.HOST): Direction.HOST_TO_DEVICE,
-        (Kind.HOST, Kind.DEVICE): Direction.DEVICE_TO_HOST,
-        (Kind.DEVICE, Kind.DEVICE): Direction.DEVICE_TO_DEVICE,
-    }
-    count = 300
-    for ((dst_kind, src_kind), direction), run, gap in itertools.product(
-        directions.items(), (5, 64), (False, True)
-    ):
-        # Some drivers take no gaps on the host.
-        dst_pitch = 128 if gap or dst_kind is Kind.DEVICE else run
-        src_pitch = 192 if gap or src_kind is Kind.DEVICE else run
-        if group.takes(run, dst_pitch, src_pitch, direction):
-            dst, src = (
-                _Twins(engine, count * dst_pitch, dst_kind),
-                _Twins(engine, count * src_pitch, src_kind),
-            )
-            sides = dst.storage.data_handle, dst_pitch, src.storage.data_handle, src_pitch
-            group.copy(stream.native, *sides, run, count, direction)
-            stream.wait()
-            dst.array.reshape(count, -1)[:, :run] = src.array.reshape(count, -1)[:, :run]
-            dst.compare(f"runs of {run} bytes from {src_kind} to {dst_kind} memory")
+def copy_2d(engine: dm.Engine) -> None:
+    """Copy rows that have gaps between them. A device with no kernel for that uses its pitched copy."""
+    directions = ("device", "host"), ("host", "device"), ("device", "device")
+    for (dst_kind, src_kind), run, gap in itertools.product(directions, (5, 64), (False, True)):
+        # Some drivers make a pitched copy only if the host's side has no gaps.
+        dst_shape = 300, 128 if gap or dst_kind == "device" else run
+        src_shape = 300, 192 if gap or src_kind == "device" else run
+        dst, src = _Twins(engine, SMALL, dst_kind), _Twins(engine, SMALL, src_kind)
+        columns = itemgetter(np.s_[:, :run])
+        _copy(engine, dst.pick(columns, 1, dst_shape), src.pick(columns, 1, src_shape))
+        dst.compare(f"runs of {run} bytes from {src_kind} to {dst_kind} memory")
 
 
-def large_fills(engine: Engine) -> None:
+def large_fills(engine: dm.Engine) -> None:
     for width, offset in ((1, 1), (2, 2), (2, 1), (4, 4), (8, 8), (16, 16)):
         dst, pattern = _Twins(engine, _PRIME * width + 32), noise(width)
         engine.service_stream.fill(dst.storage.sub_storage(offset, _PRIME * width), pattern.tobytes())
@@ -141,15 +118,15 @@ def large_fills(engine: Engine) -> None:
         dst.compare(f"a fill of {_PRIME} patterns of {width} bytes at offset {offset}")
 
 
-def huge_storage(engine: Engine) -> None:
-    """Only 17 windows are read, which lie across each sixteenth of the way and past the last."""
+def huge_storage(engine: dm.Engine) -> None:
+    """Fill and copy more than 4 GiB, but read back only 17 small windows, spread evenly over it."""
     if engine.info.backend == "cpu" or (engine.info.total_memory or 0) < HUGE * 7 // 4:
         raise Skipped("it needs an accelerator with 7 GiB")
     stream, step, window = engine.service_stream, HUGE // 16, 4096
-    with Pool(engine) as pool:
+    with dm.Pool(engine) as pool:
         try:
             storage = engine.allocate(HUGE + 2 * window, pool=pool)
-        except OutOfMemoryError as error:
+        except dm.OutOfMemoryError as error:
             raise Skipped(str(error)) from None
         windows = storage.view(np.uint8, (17, window), strides=(step, 1), offset=window // 2)
 
@@ -171,12 +148,6 @@ def _whole(elements: Any) -> Any:
     return elements
 
 
-def _copy(engine: Engine, dst: tuple[Any, Array], src: tuple[Any, Array]) -> None:
+def _copy(engine: dm.Engine, dst: tuple[Any, Array], src: tuple[Any, Array]) -> None:
     engine.service_stream.copy(dst[0], src[0])
     dst[1][...] = src[1]
-
-
-def _who_served(kernel: Kernel | None) -> str:
-    if kernel is None:
-        return "by the fallback: the device has no such kernel"
-    return "by the kernel" if kernel.is_ready() else "by the fallback: the kernel could not be built"

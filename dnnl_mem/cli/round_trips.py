@@ -1,10 +1,11 @@
 """The round trips of `dnnl-mem check`. Each compares what came back with NumPy's answer.
 
-A round trip keeps nothing, so that the last one can tell a leak.
+A round trip keeps nothing, so any memory that the last one finds has leaked.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import mmap
 import os
@@ -19,16 +20,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+import dnnl_mem as dm
 from dnnl_mem.cli import layout_trips
-from dnnl_mem.cli.verdicts import SMALL, CheckError, compare, noise, read, require
-from dnnl_mem.drivers.base import DeviceInfo, Kind
-from dnnl_mem.engine import Engine
-from dnnl_mem.errors import OutOfMemoryError
-from dnnl_mem.layout.host import Array
-from dnnl_mem.memory_pool import Pool
-from dnnl_mem.pool.policy import MIB
-from dnnl_mem.stream import Event, Stream
-from dnnl_mem.transfer.mover import PIPELINE_ABOVE
+from dnnl_mem.cli.verdicts import MIB, SMALL, Array, CheckError, compare, noise, read, require
 
 _CHILD_SECONDS = 60
 _INTEL_QUEUE_BYTES = 4344
@@ -37,14 +31,18 @@ _PAUSE_SECONDS = 0.02
 
 class RoundTrip(NamedTuple):
     name: str
-    run: Callable[[Engine], str | None]
+    run: Callable[[dm.Engine], str | None]
     """It may return a remark for the report."""
     ability: str | None = None
+    """The round trip is skipped on a device without this ability."""
+    kernel: str | None = None
+    """The ability that names its kernel. The report says whether that or the fallback did the work."""
 
 
-def plan(device: DeviceInfo) -> list[RoundTrip]:
+def plan(device: dm.DeviceInfo) -> list[RoundTrip]:
     for_each_kind = {"map": _map, "copy": _copy, "fill": _fill, "pointers": _pointers}
     pages = None if device.backend == "cpu" else "virtual_memory"
+    rows = "row kernel" if "row_kernel" in device.abilities else "rows"
     return [
         *(
             RoundTrip(f"{kind} memory: {name}", partial(run, kind=kind))
@@ -60,10 +58,10 @@ def plan(device: DeviceInfo) -> list[RoundTrip]:
         RoundTrip("threads", _threads),
         RoundTrip("pool", _pool),
         RoundTrip("pipeline", _pipeline),
-        RoundTrip("strided copies", layout_trips.strided_copies),
-        RoundTrip("transposes", layout_trips.transposes),
-        RoundTrip("strided fills", layout_trips.strided_fills),
-        RoundTrip("row kernel" if "row_kernel" in device.abilities else "rows", layout_trips.rows),
+        RoundTrip("strided copies", layout_trips.strided_copies, kernel="strided_kernel"),
+        RoundTrip("transposes", layout_trips.transposes, kernel="strided_kernel"),
+        RoundTrip("strided fills", layout_trips.strided_fills, kernel="strided_kernel"),
+        RoundTrip(rows, layout_trips.rows, kernel="row_kernel"),
         RoundTrip("two-dimensional copy", layout_trips.copy_2d, "copy_2d"),
         RoundTrip("DLPack", _dlpack),
         RoundTrip("virtual memory", _virtual_memory, "virtual_memory"),
@@ -71,13 +69,13 @@ def plan(device: DeviceInfo) -> list[RoundTrip]:
         RoundTrip("growth", _growth, pages),
         RoundTrip("host registration", _host_registration, "host_registration"),
         RoundTrip("IPC", _ipc, "ipc"),
-        # Late, because it is the likeliest to stop a device.
+        # This comes late, because it is the most likely to hang a device.
         RoundTrip("past 4 GiB", layout_trips.huge_storage),
         RoundTrip("release", _release),
     ]
 
 
-def _map(engine: Engine, kind: Kind) -> None:
+def _map(engine: dm.Engine, kind: dm.Kind) -> None:
     data, storage = noise(SMALL), engine.allocate(SMALL, kind)
     with storage.map(access="discard") as array:
         array[:] = data
@@ -89,7 +87,7 @@ def _map(engine: Engine, kind: Kind) -> None:
         compare(array, data, "a map after an edit")
 
 
-def _copy(engine: Engine, kind: Kind) -> None:
+def _copy(engine: dm.Engine, kind: dm.Kind) -> None:
     for other in engine.info.kinds:
         data, background = noise(SMALL), noise(SMALL)
         source, target = engine.upload(data, kind), engine.upload(background, other)
@@ -98,7 +96,7 @@ def _copy(engine: Engine, kind: Kind) -> None:
         compare(target.download(), background, f"an unaligned copy to {other} memory")
 
 
-def _fill(engine: Engine, kind: Kind) -> None:
+def _fill(engine: dm.Engine, kind: dm.Kind) -> None:
     for width in (1, 2, 3, 4, 8, 16):
         data, pattern = noise(SMALL), noise(width)
         view = engine.upload(data, kind)
@@ -107,18 +105,19 @@ def _fill(engine: Engine, kind: Kind) -> None:
         compare(view.download(), data, f"a fill with a {width}-byte pattern")
 
 
-def _pointers(engine: Engine, kind: Kind) -> None:
+def _pointers(engine: dm.Engine, kind: dm.Kind) -> None:
     storage = engine.allocate(100, kind, alignment=SMALL)
     address = storage.data_handle
     require(address % SMALL == 0, f"{address:#x} is not aligned to {SMALL} bytes")
-    # `pointer_info` would answer from our own tables.
-    found = engine._open_core().driver.query(address + 99).kind
+    # An engine answers for its own memory from its tables, so another one is needed to ask the driver.
+    with dm.Engine(engine.info, share_context=engine) as other:
+        found = other.pointer_info(address + 99).kind
     require(found is kind, f"the driver takes {address + 99:#x} for {found} memory")
 
 
-def _streams(engine: Engine) -> None:
+def _streams(engine: dm.Engine) -> None:
     data = noise(MIB)
-    with Stream(engine) as first, Stream(engine) as second:
+    with dm.Stream(engine) as first, dm.Stream(engine) as second:
         source, middle, target = engine.upload(data), engine.upload(~data), engine.upload(~data)
         first.copy(middle, source)
         second.wait_for(first.record())
@@ -129,9 +128,9 @@ def _streams(engine: Engine) -> None:
         compare(target.download(), data, "a copy ordered after another stream's")
 
 
-def _after(engine: Engine) -> None:
+def _after(engine: dm.Engine) -> None:
     for priority in ("high", "low"):
-        with Stream(engine, priority=priority) as stream:
+        with dm.Stream(engine, priority=priority) as stream:
             data = noise(2 * MIB).reshape(2, MIB)
             source, target = engine.upload(data, stream=stream), engine.upload(~data, stream=stream)
             stream.copy(target[0], source[0])
@@ -145,23 +144,23 @@ def _after(engine: Engine) -> None:
             require(stream.done(), "a stream is not done after a wait for it")
 
 
-def _borrowed_events(engine: Engine) -> None:
+def _borrowed_events(engine: dm.Engine) -> None:
     data = noise(MIB)
-    with Stream(engine) as first, Stream(engine) as second:
+    with dm.Stream(engine) as first, dm.Stream(engine) as second:
         source, middle, target = engine.upload(data), engine.upload(~data), engine.upload(~data)
         first.copy(middle, source)
         event = first.record()
-        borrowed = Event.from_native(engine, event.native, owner=event)
+        borrowed = dm.Event.from_native(engine, event.native, owner=event)
         second.wait_for(borrowed)
         second.copy(target, middle)
         compare(target.download(), data, "a copy ordered after a borrowed event")
         require(borrowed.done(), "a borrowed event is not done after the work that followed it")
 
 
-def _timing(engine: Engine) -> str:
+def _timing(engine: dm.Engine) -> str:
     """Each event happens between its `record` and the end of its wait, so the host's clock bounds theirs."""
 
-    def stamp() -> tuple[float, Event, float]:
+    def stamp() -> tuple[float, dm.Event, float]:
         before = time.perf_counter()
         event = engine.service_stream.record(timing=True)
         event.wait()
@@ -177,10 +176,10 @@ def _timing(engine: Engine) -> str:
     return figures
 
 
-def _closed_streams(engine: Engine) -> None:
+def _closed_streams(engine: dm.Engine) -> None:
     data, service = noise(MIB), engine.service_stream
     source, target = engine.upload(data), engine.upload(~data)
-    streams, events = [Stream(engine) for _ in range(8)], []
+    streams, events = [dm.Stream(engine) for _ in range(8)], []
     for stream, start in zip(streams, range(0, MIB, MIB // 8), strict=True):
         stream.wait_for(service)
         events.append(stream.record())
@@ -188,7 +187,7 @@ def _closed_streams(engine: Engine) -> None:
         service.copy(target[start : start + MIB // 8], source[start : start + MIB // 8])
     while streams:
         streams.pop().close()
-    # These take the place of a freed queue, and so show it if the driver still writes there.
+    # These arrays reuse the heap memory of the freed queues, so they change if the driver still writes there.
     bystanders = [np.full(_INTEL_QUEUE_BYTES, 0xFF, np.uint8) for _ in range(3000)]
     compare(target.download(), data, "a copy ordered after streams that have closed")
     while events:
@@ -200,36 +199,36 @@ def _closed_streams(engine: Engine) -> None:
     )
 
 
-def _threads(engine: Engine) -> None:
+def _threads(engine: dm.Engine) -> None:
     def travel(data: Array) -> None:
-        with Stream(engine) as stream:
+        with dm.Stream(engine) as stream:
             compare(engine.upload(data, stream=stream).download(), data, "a transfer on another thread")
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(travel, [noise(SMALL) for _ in range(8)]))
 
 
-def _pool(engine: Engine) -> None:
-    with Pool(engine, zero_init=True, limit=4 * MIB) as pool:
+def _pool(engine: dm.Engine) -> None:
+    with dm.Pool(engine, zero_init=True, limit=4 * MIB) as pool:
         engine.upload(noise(MIB), pool=pool)
         reused = engine.allocate(MIB, pool=pool)
         compare(read(reused), np.zeros(MIB, np.uint8), "a reused block of a zero_init pool")
         try:
             engine.allocate(4 * MIB, pool=pool)
-        except OutOfMemoryError:
+        except dm.OutOfMemoryError:
             return
     raise CheckError("a pool went past its limit")
 
 
-def _pipeline(engine: Engine) -> None:
-    data = noise(2 * PIPELINE_ABOVE + 12345)
+def _pipeline(engine: dm.Engine) -> None:
+    data = noise(16 * MIB + 12345)
     view = engine.upload(data)
-    # Read by another path first, lest a fault on the way up be undone on the way down.
+    # Read it with a map first, because a download could undo a fault that the upload has too.
     compare(read(view.storage), data, "a large upload")
     compare(view.download(), data, "a large download")
 
 
-def _dlpack(engine: Engine) -> None:
+def _dlpack(engine: dm.Engine) -> None:
     data = noise(SMALL).view(np.int32).reshape(-1, 64)
     view = engine.upload(data)
     imported = engine.from_dlpack(view)
@@ -237,15 +236,13 @@ def _dlpack(engine: Engine) -> None:
     del view
     engine.upload(~data)
     compare(imported.download(), data, "an import that outlived its source")
-    compare(np.from_dlpack(engine.upload(data, Kind.HOST), device="cpu"), data, "host memory in NumPy")
+    compare(np.from_dlpack(engine.upload(data, dm.Kind.HOST), device="cpu"), data, "host memory in NumPy")
 
 
-def _virtual_memory(engine: Engine) -> None:
-    memory = engine._open_core().driver.virtual_memory
-    assert memory is not None
-    page = memory.page_size
-    # The limit leaves no way to fit the last block but to move the pages freed on either side of `kept`.
-    with Pool(engine, virtual_memory=True, limit=5 * page) as pool:
+def _virtual_memory(engine: dm.Engine) -> None:
+    page = max(engine.info.page_size or 0, 2 * MIB)
+    # Within this limit, the last block fits only if the pages freed on both sides of `kept` are moved.
+    with dm.Pool(engine, virtual_memory=True, limit=5 * page) as pool:
         parts = [noise(2 * page), noise(page), noise(2 * page)]
         before, kept, after = (engine.upload(part, pool=pool) for part in parts)
         del before, after
@@ -254,13 +251,13 @@ def _virtual_memory(engine: Engine) -> None:
         compare(kept.download(), parts[1], "a block whose neighbours were moved")
 
 
-def _sleep(engine: Engine) -> None:
-    with Pool(engine, virtual_memory=True) as pool:
+def _sleep(engine: dm.Engine) -> None:
+    with dm.Pool(engine, virtual_memory=True) as pool:
         parts = [noise(5 * MIB + 3), noise(SMALL)]
         views = [engine.upload(part, pool=pool) for part in parts]
         pool.sleep()
         require(not pool.stats().reserved, f"a sleeping pool holds {pool.stats().reserved} bytes")
-        # This may get the pages that the pool gave up, which could otherwise come back with their bytes.
+        # Overwrite the pages that the pool gave up, or it might get them back with their bytes intact.
         engine.upload(noise(8 * MIB))
         pool.wake()
         for view, part in zip(views, parts, strict=True):
@@ -271,8 +268,8 @@ def _sleep(engine: Engine) -> None:
         compare(views[0].download(), ~parts[0], "a block that was written after a sleep")
 
 
-def _growth(engine: Engine) -> None:
-    with Pool(engine, virtual_memory=True) as pool:
+def _growth(engine: dm.Engine) -> None:
+    with dm.Pool(engine, virtual_memory=True) as pool:
         data, storage = noise(5 * MIB + 3), engine.allocate(0, pool=pool, max_nbytes=64 * MIB)
         for nbytes in (SMALL, 3 * MIB, data.size):
             old = storage.nbytes
@@ -281,7 +278,7 @@ def _growth(engine: Engine) -> None:
         compare(read(storage), data, "a storage that has grown")
 
 
-def _host_registration(engine: Engine) -> None:
+def _host_registration(engine: dm.Engine) -> None:
     buffer = np.frombuffer(mmap.mmap(-1, MIB), np.uint8)
     buffer[:] = data = noise(MIB)
     pinned, target = engine.pin(buffer), engine.allocate(MIB)
@@ -294,10 +291,12 @@ def _host_registration(engine: Engine) -> None:
     compare(buffer, ~data, "a copy into a pinned buffer")
 
 
-def _ipc(engine: Engine) -> None:
-    ipc = engine._open_core().driver.ipc
-    assert ipc is not None
-    shared = {kind: (engine.allocate(SMALL, kind, shareable=True), noise(SMALL)) for kind in ipc.kinds}
+def _ipc(engine: dm.Engine) -> None:
+    shared = {}
+    for kind in engine.info.kinds:
+        with contextlib.suppress(dm.UnsupportedError):
+            shared[kind] = engine.allocate(SMALL, kind, shareable=True), noise(SMALL)
+    require(bool(shared), "no kind of memory can be shared")
     for storage, data in shared.values():
         engine.service_stream.copy(storage, data)
     handles = [storage.sub_storage(256, 4096).export_ipc() for storage, _ in shared.values()]
@@ -315,7 +314,7 @@ def _ipc(engine: Engine) -> None:
         compare(read(storage), data, f"{kind} memory that another process inverted")
 
 
-def _release(engine: Engine) -> None:
+def _release(engine: dm.Engine) -> None:
     gc.collect()
     engine.trim()
     held = {kind.value: nbytes for kind in engine.info.kinds if (nbytes := engine.stats(kind).reserved)}

@@ -1,14 +1,19 @@
-"""What the round trips of `dnnl-mem check` share: their data, and their ways to end."""
+"""What the round trips of `dnnl-mem check` share: test data, comparisons, and the exceptions that end one."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
-from dnnl_mem.layout.host import Array
-from dnnl_mem.storage import MemoryStorage
+import dnnl_mem as dm
 
+Array = NDArray[Any]
+
+MIB = 1 << 20
 SMALL = 64 << 10
-"""The largest block of shared memory that is used: migrating much of it can stall a whole machine."""
+"""The largest block of shared memory that a check uses. Migrating much more can stall a whole machine."""
 
 
 class CheckError(Exception):
@@ -20,11 +25,11 @@ class Skipped(Exception):
 
 
 def noise(nbytes: int) -> Array:
-    """Fresh each time, so that bytes left in a reused block or staging buffer can never pass."""
+    """Random bytes that differ on each call, so that stale bytes in reused memory never pass a check."""
     return np.random.default_rng().integers(0, 256, nbytes, np.uint8)
 
 
-def read(storage: MemoryStorage) -> Array:
+def read(storage: dm.MemoryStorage) -> Array:
     with storage.map(access="read") as array:
         return array.copy()
 
