@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 MAX_SIZE = (1 << 63) - 1
 MAX_ALIGNMENT = 64 << 10
 _MAX_DIMENSIONS = 64
+_NO_BYTES = np.dtype([])
 _KINDS: dict[str, Kind] = {kind.value: kind for kind in Kind}
 
 
@@ -109,7 +111,19 @@ def shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
         else:
             if covered == nbytes:
                 return value
-    return _general_shape(value, itemsize, nbytes)
+    given = _integers(value, "shape", "dimension of a shape")
+    # NumPy would take any negative number for -1.
+    if min(given, default=0) < -1 or given.count(-1) > 1:
+        raise InvalidArgumentError(f"shape {_listed(given)} may hold one -1 and no other negative number")
+    if nbytes % itemsize == 0:
+        with contextlib.suppress(ValueError):
+            # The array's items have no size, so it takes no memory. `extents` bounds an empty shape.
+            found = np.empty(nbytes // itemsize, _NO_BYTES).reshape(given).shape
+            return found if nbytes else extents(found, itemsize)
+    raise InvalidArgumentError(
+        f"shape {_listed(given)} of {itemsize}-byte items does not cover the storage's {nbytes} bytes "
+        "exactly; change the shape or dtype, or take a sub_storage"
+    )
 
 
 def extents(value: Any, itemsize: int) -> tuple[int, ...]:
@@ -117,7 +131,7 @@ def extents(value: Any, itemsize: int) -> tuple[int, ...]:
     given = _integers(value, "shape", "dimension of a shape")
     if min(given, default=0) < 0 or math.prod(filter(None, given)) * itemsize > MAX_SIZE:
         raise InvalidArgumentError(
-            f"shape ({', '.join(map(shown, given))}) must not be negative, nor cover over 2**63 - 1 bytes"
+            f"shape {_listed(given)} must not be negative, nor cover over 2**63 - 1 bytes"
         )
     return tuple(given)
 
@@ -126,7 +140,7 @@ def strides(value: Any, ndim: int) -> tuple[int, ...]:
     given = _integers(value, "strides", "stride")
     if len(given) != ndim or any(abs(stride) > MAX_SIZE for stride in given):
         raise InvalidArgumentError(
-            f"strides ({', '.join(map(shown, given))}) must be {ndim} numbers of bytes, each within 2**63 - 1"
+            f"strides {_listed(given)} must be {ndim} numbers of bytes, each within 2**63 - 1"
         )
     return tuple(given)
 
@@ -140,24 +154,8 @@ def _integers(value: Any, name: str, each: str) -> list[int]:
     return [integer(number, f"each {each}") for number in ([value] if scalar else value)]
 
 
-def _general_shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
-    extents = _integers(value, "shape", "dimension of a shape")
-    text = f"({', '.join(map(shown, extents))})"
-    if min(extents, default=0) < -1 or extents.count(-1) > 1:
-        raise InvalidArgumentError(f"shape {text} may hold one -1 and no other negative number")
-    known = nonzero = itemsize
-    for extent in extents:
-        known *= abs(extent)
-        nonzero *= abs(extent) or 1
-    if -1 in extents and known and nbytes % known == 0:
-        extents[extents.index(-1)] = nbytes // known
-        known = nbytes
-    if known != nbytes or -1 in extents or nonzero > MAX_SIZE:
-        raise InvalidArgumentError(
-            f"shape {text} of {itemsize}-byte items does not cover the storage's {nbytes} bytes exactly; "
-            "change the shape or dtype, or take a sub_storage"
-        )
-    return tuple(extents)
+def _listed(numbers: list[int]) -> str:
+    return f"({', '.join(map(shown, numbers))})"
 
 
 def shown(value: object) -> str:

@@ -1,4 +1,4 @@
-"""What the value of a fill means, as bytes."""
+"""Converting the value of a fill to the bytes that are repeated."""
 
 from __future__ import annotations
 
@@ -58,94 +58,57 @@ def _remembered(value: float, sign_of_zero: float, dtype: DType) -> bytes:
 def _converted(value: Any, dtype: DType) -> bytes:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if not isinstance(value, _accepted(dtype)) or (_is_numeric(dtype) and isinstance(value, str | bytes)):
+    if _is_numeric(dtype):
+        accepted = isinstance(value, numbers.Number | np.generic) and not isinstance(value, str | bytes)
+    else:
+        accepted = isinstance(value, np.generic | _ITEM_TYPES.get(dtype.kind, object))
+    if not accepted:
         name = dtypes.name_of(dtype)
         raise TypeError(f"a view of {name} is filled with one such value, not {type(value).__name__}")
+    item = np.zeros((), dtype)
     try:
         with np.errstate(over="raise", invalid="raise"):
-            pattern = _pattern(value, dtype)
+            item[()] = _exact(value, dtype)
     except (ArithmeticError, TypeError, ValueError):
-        pattern = None
-    if pattern is None:
         name = dtypes.name_of(dtype) if dtype.names is None else str(dtype)
-        raise InvalidArgumentError(f"{_checks.shown(value)} cannot be held by {name}; convert it first")
-    return pattern
+        raise InvalidArgumentError(
+            f"{_checks.shown(value)} cannot be held by {name}; convert it first"
+        ) from None
+    return item.tobytes()
 
 
 def _is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biufc" or dtypes.name_of(dtype) in dtypes.NARROW_FLOATS
 
 
-def _accepted(dtype: DType) -> Any:
-    if _is_numeric(dtype):
-        return numbers.Number | np.generic
-    return np.generic | _ITEM_TYPES.get(dtype.kind, object)
+def _exact(value: Any, dtype: DType, ndim: int = 0) -> Any:
+    """The value with each scalar converted to its field's type, ready for NumPy to broadcast and lay out.
 
-
-def _pattern(value: Any, dtype: DType) -> bytes | None:
-    """The value's bytes, or `None` if the type would change it by more than rounding."""
+    NumPy's own conversion would truncate and wrap silently. This raises `ValueError` if a scalar would change
+    by more than rounding. `ndim` is how many levels of sequences the value may have.
+    """
     if dtype.subdtype is not None:
-        item, shape = dtype.subdtype
-        return _joined([_pattern(each, item) for each in _broadcast(value, shape, item)])
+        return _exact(value, dtype.base, ndim + dtype.ndim)
+    if ndim and isinstance(value, np.ndarray):
+        value = list(value) if value.ndim else value[()]
+    if ndim and isinstance(value, list if dtype.names else list | tuple):
+        return [_exact(each, dtype, ndim - 1) for each in value]
     if dtype.names is not None:
-        return _record(value, dtype)
-    if _is_numeric(dtype):
-        return _number(value, dtype)
-    return _time(value, dtype) if dtype.kind in "Mm" else _item(value, dtype)
+        is_record = isinstance(value, tuple) or (isinstance(value, np.void) and value.dtype.names is not None)
+        values = value if is_record else [value] * len(dtype.names)
+        return tuple(_exact(each, dtype[name]) for each, name in zip(values, dtype.names, strict=True))
+    convert = _number if _is_numeric(dtype) else _time if dtype.kind in "Mm" else _text
+    if np.ndim(value) or (item := convert(value, dtype)) is None:
+        raise ValueError("the value would change")
+    return item
 
 
-def _broadcast(value: Any, shape: tuple[int, ...], item: DType) -> list[Any]:
-    """The value for each element of a field that is an array. NumPy would cast them as it collects them."""
-    nests = (list, np.ndarray) if item.names is not None else (list, np.ndarray, tuple)
-    depth, first = 0, value
-    while isinstance(first, nests) and getattr(first, "shape", None) != () and len(first):
-        depth, first = depth + 1, first[0]
-    if not shape:
-        return [value[()] if isinstance(value, np.ndarray) else value]
-    parts = [value] if depth < len(shape) else list(value)
-    if len(parts) not in (1, shape[0]):
-        raise ValueError("the shapes differ")
-    return [each for part in parts for each in _broadcast(part, shape[1:], item)] * (shape[0] // len(parts))
-
-
-def _joined(parts: list[bytes | None]) -> bytes | None:
-    return None if None in parts else b"".join(filter(None, parts))
-
-
-def _record(value: Any, dtype: DType) -> bytes | None:
-    names, fields = dtype.names or (), dict(dtype.fields or {})
-    is_record = isinstance(value, tuple) or (isinstance(value, np.void) and value.dtype.names is not None)
-    record = bytearray(dtype.itemsize)
-    for name, each in zip(names, tuple(value) if is_record else [value] * len(names), strict=True):
-        field, offset = fields[name][:2]
-        if (part := _pattern(each, field)) is None:
-            return None
-        record[offset : offset + len(part)] = part
-    return bytes(record)
-
-
-def _time(value: Any, dtype: DType) -> bytes | None:
-    item = np.array(value, dtype)
-    if item.ndim or isinstance(value, np.inexact):
-        return None
-    if type(value) is int or (isinstance(value, np.integer) and not isinstance(value, np.timedelta64)):
-        return item.tobytes() if item.astype(np.int64) == value else None
-    # In its own unit; and in years too, since a string with many decimals overflows as it is parsed.
-    given = np.array(value, dtype.kind + "8")
-    kept = np.isnat(given) or item.astype(given.dtype) == given
-    if isinstance(value, datetime.timedelta):
-        kept = kept and given.item() == value
-    if kept and isinstance(value, str | bytes) and dtype.kind == "M" and not np.isnat(given):
-        kept = item.astype("M8[Y]") == np.array(value, "M8[Y]")
-    return item.tobytes() if kept else None
-
-
-def _number(value: Any, dtype: DType) -> bytes | None:
-    if isinstance(value, str | bytes | np.datetime64 | np.timedelta64) or np.ndim(value):
+def _number(value: Any, dtype: DType) -> Any:
+    if isinstance(value, str | bytes | np.datetime64 | np.timedelta64):
         return None
     if isinstance(value, np.generic):
         if value.dtype == dtype and not dtypes.is_stand_in(dtype):
-            return value.tobytes()
+            return value
         value = value.item()
     if dtype.kind != "c" and np.iscomplexobj(value):
         return None
@@ -153,28 +116,46 @@ def _number(value: Any, dtype: DType) -> bytes | None:
         return _stand_in(float(value), dtypes.name_of(dtype))
     item = np.array(value, dtype)
     if dtype.kind in "biu":
-        return item.tobytes() if item.item() == value else None
-    # The narrow floats overflow without a word, and some have no infinity.
+        return item if item.item() == value else None
+    # The narrow floats overflow without an error, and some of them have no infinity.
     exact = complex(value)
     kept = np.isfinite(item) or (
         np.isnan(item) if np.isnan(exact) else np.isinf(item) and np.isinf(exact) and value == exact
     )
-    return item.tobytes() if kept else None
+    return item if kept else None
 
 
-def _item(value: Any, dtype: DType) -> bytes | None:
+def _time(value: Any, dtype: DType) -> Any:
+    if isinstance(value, np.inexact):
+        return None
+    item = np.array(value, dtype)
+    if type(value) is int or (isinstance(value, np.integer) and not isinstance(value, np.timedelta64)):
+        return item if item.astype(np.int64) == value else None
+    # Convert it back to the value's own unit, and compare.
+    given = np.array(value, dtype.kind + "8")
+    kept = np.isnat(given) or item.astype(given.dtype) == given
+    if isinstance(value, datetime.timedelta):
+        kept = kept and given.item() == value
+    if kept and isinstance(value, str | bytes) and dtype.kind == "M" and not np.isnat(given):
+        # A string with many decimals overflows its own unit as it is parsed, so compare the years too.
+        kept = item.astype("M8[Y]") == np.array(value, "M8[Y]")
+    return item if kept else None
+
+
+def _text(value: Any, dtype: DType) -> Any:
     item = np.array(value, dtype)
     if dtype.kind == "V":
-        return item.tobytes() if not item.ndim and memoryview(value).nbytes <= dtype.itemsize else None
-    return None if item.ndim or item != np.array(value, dtype.kind) else item.tobytes()
+        return item if memoryview(value).nbytes <= dtype.itemsize else None
+    return item if item == np.array(value, dtype.kind) else None
 
 
-def _stand_in(value: float, name: str) -> bytes | None:
+def _stand_in(value: float, name: str) -> int | None:
+    """The bits of a narrow float, for when `ml_dtypes` is not installed."""
     if name == "bfloat16":
         bits = int(np.float32(value).view(np.uint32))
         nearest_even = 0x7FC0 if np.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         overflowed = np.isfinite(value) and nearest_even & 0x7FFF == 0x7F80
-        return None if overflowed else np.uint16(nearest_even).tobytes()
+        return None if overflowed else nearest_even
     if value == 0 and name != "float8_e8m0fnu":
-        return b"\0"
+        return 0
     raise UnsupportedError(f"converting a number to {name} needs ml_dtypes; install it, or fill view.storage")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -54,15 +55,9 @@ def boxes(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[K
         whole = inner + (shape[axis] - 1) * strides[axis]
         if whole > limit and shape[axis] > 1:
             step = 1 + max(0, limit - inner) // (strides[axis] or limit)
-            for outer in _indices(shape[:axis]):
+            for outer in itertools.product(*map(range, shape[:axis])):
                 for first in range(0, shape[axis], step):
                     yield (*outer, slice(first, first + step), ...)
             return
         inner = whole
     yield (...,)
-
-
-def _indices(shape: Shape) -> Iterator[Shape]:
-    if not shape:
-        return iter([()])
-    return ((*outer, index) for outer in _indices(shape[:-1]) for index in range(shape[-1]))

@@ -70,6 +70,7 @@ def test_a_fill_refuses_what_the_dtype_cannot_hold(engine, dtype, value):
         (RECORD, (1, b"", "2020-01-01", 4)),
         ([("t", "M8[s]", (1,))], (np.array(["2020-01-01"], "M8[ns]"),)),
         ([("p", "u1,S3", (2, 2))], ([(1, b"a"), (2, b"b")],)),
+        ([("p", ("i2", (2,)), (2,))], ([1, 2],)),
         ("V3", b"ab"),
         ("S3", "ab"),
         ("f2", float("-inf")),
