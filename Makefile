@@ -8,6 +8,7 @@
 #   make test-free-threaded  the threaded tests with no GIL, on the machine's python3.14t or conda-forge's
 #   make lint                ruff and mypy
 #   make kernels             compile the drivers' kernels again; the results are committed
+#   make released-api        at a release, record the public API that later code must keep
 #
 # `make test EXTRAS=test` leaves out PyTorch and the other large frameworks, and skips their tests.
 # `JOBS=8` runs pytest in more processes, and `JOBS=0` in one.
@@ -23,7 +24,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS)
 NO_GIL := PYTHON_GIL=0 .venv-free-threaded/bin/python
 THREADED := --free-threaded -m 'not frameworks'
 
-.PHONY: demo test-quick test test-install test-dpctl test-free-threaded lint kernels
+.PHONY: demo test-quick test test-install test-dpctl test-free-threaded lint kernels released-api
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
@@ -49,6 +50,9 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+released-api: $(QUICK_READY)
+	$(BIN)/python -m tests.public_api
 
 # The rules in drivers/level_zero/kernels/kernels.mk define `kernels-level-zero`, and so on.
 KERNEL_RULES := $(wildcard dnnl_mem/drivers/*/kernels/kernels.mk)

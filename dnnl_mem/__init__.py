@@ -64,7 +64,7 @@ __all__ = [
     "save_safetensors",
 ]
 
-# Loaded on first use, so that a framework can import us at start-up for next to nothing.
+# Each name's module is imported on first use, so that importing the package costs almost nothing.
 _MODULES = {
     "BlockInfo": "pool.report",
     "DeviceInfo": "drivers.base",
@@ -88,7 +88,7 @@ _MODULES = {
 
 
 def _require_linux() -> None:
-    """Importing the package works anywhere, so that a portable program can import it and then not use it."""
+    """Raise on any other system. This waits for the first use, so that a portable program can import us."""
     if _sys.platform != "linux":
         raise UnsupportedError(
             f"dnnl_mem runs only on Linux, and this is {_sys.platform}; use WSL2 or a Linux container"
@@ -98,7 +98,7 @@ def _require_linux() -> None:
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in (*_MODULES, "engine", "map_manager", "storage", "stream", "testing", "view"):
+        if name not in (*_MODULES, "testing"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
 

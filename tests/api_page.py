@@ -11,8 +11,7 @@ import re
 from typing import NamedTuple
 
 import dnnl_mem as dm
-from tests.releases.probes import NOT_CONSTRUCTED
-from tests.signatures import parse, signature_of, signature_of_method
+from tests.signatures import NOT_CONSTRUCTED, parse, signature_of, signature_of_method
 
 PUBLIC = {name: getattr(module, name) for module in (dm, dm.testing) for name in module.__all__}
 CLASSES = {name: value for name, value in PUBLIC.items() if inspect.isclass(value)}

@@ -1,9 +1,12 @@
-"""Signatures as text, in the form that the manual and the records of releases both use."""
+"""Signatures as text, in the form that the manual uses."""
 
 import ast
 import enum
 import inspect
 from typing import NamedTuple
+
+# Only the library makes these, so the parameters of their constructors are private.
+NOT_CONSTRUCTED = {"Event", "IpcHandle", "MapManager", "Mapping", "MemoryStorage", "TensorView"}
 
 
 class Parameter(NamedTuple):
