@@ -1,4 +1,4 @@
-"""Checking arguments at the public boundary. ctypes would silently wrap what these refuse."""
+"""Checking arguments at the public boundary. ctypes would silently wrap an integer that is out of range."""
 
 from __future__ import annotations
 

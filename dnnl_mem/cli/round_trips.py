@@ -158,7 +158,7 @@ def _borrowed_events(engine: dm.Engine) -> None:
 
 
 def _timing(engine: dm.Engine) -> str:
-    """Each event happens between its `record` and the end of its wait, so the host's clock bounds theirs."""
+    """Each event happens between its `record` and the end of its wait, so the host's clock can check it."""
 
     def stamp() -> tuple[float, dm.Event, float]:
         before = time.perf_counter()

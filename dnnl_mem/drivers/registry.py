@@ -16,9 +16,9 @@ from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, Un
 
 class _Entry(NamedTuple):
     discovered: bool
-    """Listed by `devices()`, and a candidate for the default engine."""
+    """Whether `devices()` lists it, and the default engine may use it."""
     vendor: bool
-    """Starts a library that a forked child must not call."""
+    """Whether it starts a library that a forked child must not call."""
 
 
 # In order of preference. Each name is also a module of this package.
@@ -81,7 +81,7 @@ def parse_name(text: str, source: str = "device") -> tuple[str, str]:
 
 
 def open_device(device: object, share: Driver | None) -> Driver:
-    """Open the named or simulated device; else that of `DNNL_MEM_DEVICE`; else the best one present."""
+    """Open the given device. With none, open the one that `DNNL_MEM_DEVICE` names, or else the best one."""
     if not (device is None or isinstance(device, str | DeviceInfo)):
         with importing.lock:
             from dnnl_mem.drivers import sim
@@ -114,7 +114,7 @@ def open_device(device: object, share: Driver | None) -> Driver:
 
 
 def shares_streams(driver: Driver) -> bool:
-    """Whether the driver takes frameworks' stream handles, and is in their context, the default one."""
+    """Whether the driver takes frameworks' stream handles, and is in the default context, as they are."""
     if driver.dialect.default_stream is None:
         return False
     if driver not in _in_default_context:

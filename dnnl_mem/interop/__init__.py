@@ -1,1 +1,1 @@
-"""Frameworks. `dnnl_mem.interop.torch` and `dnnl_mem.interop.cupy` are public, and each imports its own."""
+"""Front ends for frameworks. `torch` and `cupy` are public, and each imports its framework."""

@@ -1,4 +1,4 @@
-"""A Python function that C may call for an address, whatever signals arrive.
+"""A C callback that returns an address from a Python function, and stays safe if a signal arrives.
 
 If a ctypes callback raises, its caller gets whatever lay on the stack as the result. No `try` prevents that,
 because Python runs signal handlers as a function starts, before its first line.
@@ -8,9 +8,9 @@ Invariants:
 - The callback that C calls runs no Python code itself. Python runs in inner callbacks that return nothing,
   and leaves the address in a slot. An empty slot gives null.
 - Signals that are already pending are handled in a generator, which resumes inside its `try`.
-- What a handler raises is put off until C has returned to Python, as it is for any call that is all C.
-- An interrupted function is tried once more. Null would make C raise an error too, and the interrupt would
-  then stop the first `__exit__` that this error reached.
+- An exception from a signal handler is postponed until C has returned to Python, as in any plain C call.
+- An interrupted function is tried once more. Returning null would make the C caller raise its own error,
+  and the postponed interrupt would then abort the first `__exit__` that ran for that error.
 - A signal in the microsecond between that generator and the function is printed as ignored, and gives null.
   The inner callbacks keep the GIL, so that other threads cannot lengthen that time.
 - Nothing here refers to a global when it is called, since C may call it as the interpreter exits.
@@ -31,7 +31,7 @@ _add_pending_call = ctypes.PYFUNCTYPE(c_int, c_void_p, py_object)(("Py_AddPendin
 
 
 class _Interrupts(list[BaseException]):
-    """What has been put off. Testing its truth, a C call that Python can schedule, raises the first."""
+    """The postponed exceptions. `PyObject_IsTrue` raises the first, and can run as a pending call."""
 
     def __bool__(self) -> bool:
         if len(self):
@@ -41,7 +41,7 @@ class _Interrupts(list[BaseException]):
 
 
 def address_callback(function: Callable[..., int | None], *argtypes: type) -> int:
-    """The address of a C function that calls `function`, which raises only if interrupted. It never dies."""
+    """The address of an immortal C function that calls `function`. That may raise only if interrupted."""
     this_thread, main = threading.get_ident, threading.main_thread().ident
     addresses: dict[int, int] = {}
     interrupts = _Interrupts()
@@ -56,7 +56,8 @@ def address_callback(function: Callable[..., int | None], *argtypes: type) -> in
     def handle_signals() -> Iterator[None]:
         while True:
             try:
-                # Handlers also run as a loop turns, which Python may charge to the line before the loop.
+                # Handlers also run when a loop repeats, and Python may raise at the line before the loop.
+                # This first `yield` keeps that line inside the `try`.
                 yield
                 while True:
                     yield

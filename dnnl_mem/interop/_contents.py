@@ -1,9 +1,9 @@
-"""What torch modules hold, where it lies, and which of it a checkpoint can give back.
+"""Finding the tensors that torch modules hold, their addresses, and which a checkpoint would restore.
 
 Invariants:
 
 - It never calls `state_dict()`, whose hooks may change the module, or wait for other processes.
-- So a tensor counts as saved only where torch's own rules make the state dict. In doubt, it is not saved.
+- So a tensor counts as saved only where torch's own rules make the state dict. A doubtful one does not.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import torch
 
 from dnnl_mem.interop._packing import Extent, Range, Source, subtract
 
-# These lead to the whole program.
+# Following the references of these objects would reach the whole program.
 _NOT_FOLLOWED = (type, types.ModuleType, types.FunctionType, types.FrameType, torch.nn.Module)
 _ALL_ADDRESSES = (0, 1 << 64)
 
@@ -38,7 +38,7 @@ def no_modes() -> Iterator[None]:
 
 
 def has_bytes(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is strides over a torch storage that holds all its elements."""
+    """Whether this is an ordinary strided tensor, whose torch storage holds all its elements."""
     if (
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         or torch.nn.parameter.is_lazy(tensor)
@@ -50,7 +50,7 @@ def has_bytes(tensor: torch.Tensor) -> bool:
         return False
     try:
         source = source_of("", tensor)
-    except RuntimeError:  # As for the wrappers that torch.func passes.
+    except RuntimeError:  # The wrappers that torch.func passes have no storage.
         return False
     return not tensor.numel() or source.extent.end <= source.storage.end
 
@@ -74,7 +74,7 @@ def _span(tensor: torch.Tensor) -> int:
 def held_by(
     owners: Iterable[tuple[str, object]], kind: type | tuple[type, ...]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each object of a kind that these modules or tensors hold, with the path of the attribute that has it.
+    """Each instance of `kind` that these modules or tensors hold, with the path of its attribute.
 
     It looks inside containers, tensors and other objects, but not inside modules.
     """
@@ -97,7 +97,7 @@ def held_by(
 
 
 def saved_tensors(modules: Collection[torch.nn.Module]) -> list[torch.Tensor]:
-    """The parameters and buffers of which a checkpoint gives back every byte, from the first to the last."""
+    """The parameters and buffers that a checkpoint restores in full. One with gaps does not count."""
     doubtful = {id(each) for module in modules if _chooses_what_to_save(module) for each in module.modules()}
     return [
         tensor
@@ -130,13 +130,15 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def unsaved_addresses() -> list[Range]:
-    """The memory that any module of this process holds, and that no checkpoint can give back."""
-    # The collector does not list what `gc.freeze()` has frozen. If that could be a module, so is this class.
+    """The memory that any module of this process holds, and that no checkpoint can restore."""
+    # The collector does not list objects that `gc.freeze()` has frozen. If torch's classes are among them,
+    # modules may be too, so everything is kept.
     if gc.get_freeze_count() and not any(
         each is torch.nn.Linear for each in gc.get_referrers(torch.nn.Module)
     ):
         return [_ALL_ADDRESSES]
-    # No Python may run while all objects are listed: another thread could not finish a tuple that is listed.
+    # This runs wholly in C, so no other thread can run. One that was building a tuple would fail while the
+    # list of all objects referred to that tuple.
     objects, twins = tee(chain.from_iterable(map(call, [gc.get_objects])))
     found = list(compress(objects, map(issubclass, map(type, twins), repeat(torch.nn.Module))))
     modules = [module for module in found if "_modules" in vars(module)]

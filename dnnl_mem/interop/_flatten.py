@@ -2,14 +2,14 @@
 
 Invariants:
 
-- The module comes out working as before, or is refused unchanged. All that can fail comes before the first
-  tensor is rebound, and an interrupted rebinding is undone.
+- The module either works as before, or is refused and left unchanged. Whatever can fail comes before
+  the first tensor is rebound, and an interrupted rebinding is undone.
 - A tensor is rebound, never replaced, so its class, attributes, hooks and optimizer stay with it.
 - No mode of the caller's, and no subclass's `__torch_function__`, sees or changes the work.
 - Tensors that shared bytes still do, whether or not they shared a torch storage.
-- Tensors share a torch storage exactly if they did. Serializers take that for a tie, and cuDNN needs it.
+- Tensors share a torch storage exactly if they did. Serializers find ties that way, and cuDNN needs it.
 - Each tensor is aligned for its dtype, wherever it lay before.
-- Every byte that moves is either given back by a checkpoint, or kept by a discarding sleep.
+- Every byte that moves is either restored by a checkpoint, or kept by a discarding sleep.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def flatten_module(
         for name, tensor in named.items():
             _check(name, tensor, null)
         tensors = named | _aliases(module, named)
-        # One name for each tensor that moves into the storage. The rest only follow it to its device.
+        # One name for each tensor that moves into the storage. The others only move to its device.
         growing = _growing_buffers(module)
         names = {id(t): name for name, t in tensors.items() if t.numel() and id(t) not in growing}
         data = {name: tensors[name] for name in names.values()}
@@ -132,7 +132,7 @@ def _check_values_are_bytes(name: str, tensor: torch.Tensor) -> None:
 def _check_change_of_device(
     module: torch.nn.Module, tensors: dict[str, torch.Tensor], device: torch.device
 ) -> None:
-    """Refuse where `module.to` would run code of the module's own, which could not be undone if we ran it."""
+    """Refuse if `module.to` would run the module's own code. We do not run that, since we cannot undo it."""
     if all(tensor.device == device for tensor in tensors.values()):
         return
     moving = {id(tensor) for tensor in tensors.values()}
@@ -174,7 +174,7 @@ def _unsaved(
     arrangement: Arrangement,
     address: int,
 ) -> list[Range]:
-    """The new addresses of what no checkpoint gives back, such as the zeros that cuDNN reads as biases."""
+    """The new addresses that no checkpoint restores, such as the zeros that cuDNN reads as biases."""
     saved = {id(tensor) for tensor in saved_tensors(list(module.modules()))}
     placed = zip(sources, arrangement.offsets, strict=True)
     offsets = subtract(

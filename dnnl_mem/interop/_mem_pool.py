@@ -6,7 +6,7 @@ Invariants:
   with the GIL held, so a callback that wanted the GIL would deadlock. torch has a setting that lets go of
   the lock around an allocation, and none for a free. So the free callback is a C function that does nothing,
   and we learn from torch's snapshot which segments it has dropped.
-- Whatever torch may call is immortal, and so roots the segments, even as the interpreter exits.
+- Whatever torch may call is immortal, and so keeps the segments alive, even as the interpreter exits.
 - torch's own destructor never runs: it aborts the process while any MemPool is in use or any graph is being
   captured. A dropped MemPool is ended by `_collect` instead.
 """
@@ -85,7 +85,7 @@ class _Supplier:
         self.id = (0, 0)
         self.segments: dict[int, dm.MemoryStorage] = {}
         self._source: tuple[dm.Engine, dm.Pool | None] | None = engine, pool
-        # By thread, the latest segment, which torch may not have entered in its books yet.
+        # Each thread's latest segment, which may not show in torch's snapshot yet.
         self._latest: dict[int, int] = {}
         # The callback may outlive this module's globals.
         self._log = logging.getLogger("dnnl_mem")
@@ -102,7 +102,7 @@ class _Supplier:
                 if not self.prune():
                     raise
             return self._add_segment(nbytes, device, stream)
-        # A handler may keep the record, and through an error's traceback, our callers' tensors.
+        # Log only text. A handler may keep the record, and an error's traceback holds our callers' tensors.
         except self._out_of_memory as error:
             self._log.info("%s", str(error))
         except Exception as error:
@@ -119,7 +119,7 @@ class _Supplier:
         return bool(dropped)
 
     def close(self) -> None:
-        """torch will ask for no more."""
+        """Let go of the engine, because torch will ask for no more segments."""
         self._source = None
         self._latest.clear()
 
@@ -133,9 +133,9 @@ class _Supplier:
         engine, pool = self._source
         captured = home = None
         if stream and torch.cuda.is_current_stream_capturing():
-            # While this lives the engine knows of the capture, and so does not wait for the device.
+            # While this object lives, the engine knows of the capture and does not wait for the device.
             captured = dm.Stream.from_native(engine, stream)
-            # Memory of the captured stream cannot be known to be idle.
+            # We cannot wait for a captured stream, so allocate on another to get memory that is idle.
             home = dm.Stream(engine) if captured.native == engine.service_stream.native else None
         segment = engine.allocate(nbytes, alignment=ALIGNMENT, stream=home, pool=pool, tag="torch")
         # torch counts on what cudaMalloc and cudaFree do: the memory is idle, and a free waits for all work.
@@ -147,7 +147,7 @@ class _Supplier:
 
 
 class _Id(tuple[int, int]):
-    """A MemPool's id, which keeps it alive: CUDA graphs take the id in place of the pool."""
+    """A MemPool's id that keeps the pool alive, because a CUDA graph holds only the id."""
 
     owner: _MemPool
 
@@ -171,7 +171,7 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
         result.owner = self
         return result
 
-    # The defaults outlive this module's globals.
+    # The functions are default arguments, because this may run after the module's globals are cleared.
     def __del__(
         self,
         make_immortal: Callable[[object], None] = make_immortal,
@@ -196,7 +196,7 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
             supplier.close()
             torch._C._cuda_releasePool(supplier.index, supplier.id)
         if any(not segment["allocated_size"] for segment in torch.cuda.memory_snapshot(supplier.id)):
-            # Its frees would otherwise break a capture on another thread.
+            # Outside CUDA's relaxed capture mode, these frees would break a capture on another thread.
             relaxed(torch.cuda.empty_cache)
         supplier.prune()
         return not supplier.segments
@@ -221,6 +221,6 @@ def _collect() -> None:
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:
-    """An engine that runs out of memory collects garbage before it gives up, and so comes here too."""
+    """End dropped pools after a full collection, which an engine also runs when it is out of memory."""
     if _ending and phase == "stop" and info["generation"] == _FULL_COLLECTION and not sys.is_finalizing():
         _collect()

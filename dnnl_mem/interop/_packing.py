@@ -1,4 +1,4 @@
-"""Where the tensors of a module go in one storage. Only integers: it knows no torch."""
+"""Deciding where a module's tensors go in one storage. This works on integers, and never uses torch."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import dnnl_mem as dm
 
-# What torch's own allocator gives a tensor.
+# The alignment that torch's own allocator gives a tensor.
 ALIGNMENT = 512
-# So many unused bytes are always worth moving to keep a shared torch storage whole.
+# This many unused bytes are always worth moving, to keep a shared torch storage whole.
 _SLACK = 4096
 
 Range = tuple[int, int]

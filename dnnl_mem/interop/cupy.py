@@ -12,7 +12,7 @@ from dnnl_mem.interop._requirements import cuda_index
 
 __all__ = ["allocator"]
 
-# What cudaMalloc guarantees, and CUDA's libraries count on.
+# cudaMalloc guarantees this alignment, and CUDA's libraries rely on it.
 _ALIGNMENT = 256
 _PER_THREAD_STREAM = 2
 # Borrowing a stream keeps it alive, so only this many stay borrowed.

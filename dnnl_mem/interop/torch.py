@@ -17,9 +17,9 @@ def attach(device: torch.device | str | int | None = None) -> tuple[dm.Engine, d
 
     So by default the engine's work is in order with torch's on that stream, and maps see torch's kernels.
     `device` is a CPU, CUDA or XPU device; by default torch's current accelerator, else the CPU. Where an XPU
-    stream has no one command list to borrow, the service stream is our own, and takes turns with torch's
-    by blocking. The caller owns the engine. Does not block. Raises `UnsupportedError`
-    for another device, or for a SYCL library that we cannot call.
+    stream has no single command list to borrow, the service stream is our own, and the two wait for each
+    other on the host. The caller owns the engine. Does not block. Raises `UnsupportedError` for another
+    device, or for a SYCL library that we cannot call.
     """
     if device is None:
         require_torch("2.7", "attach with no device")

@@ -52,6 +52,7 @@ def view_pattern(value: Any, dtype: DType) -> bytes:
 
 @lru_cache(256, typed=True)
 def _remembered(value: float, sign_of_zero: float, dtype: DType) -> bytes:
+    """The sign is part of the cache's key, because 0.0 equals -0.0."""
     return _converted(value, dtype)
 
 

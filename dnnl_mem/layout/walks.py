@@ -46,9 +46,9 @@ def offsets(shape: Shape, dst_strides: Shape, src_strides: Shape) -> Iterator[tu
 
 
 def boxes(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[Key]:
-    """Keys that cut the elements, in C order, into parts that span at most `limit` bytes, or one element.
+    """Index keys that cut the elements, in C order, into parts that each span at most `limit` bytes.
 
-    The strides are not negative.
+    A part has at least one element. The strides must not be negative.
     """
     inner = itemsize
     for axis in reversed(range(len(shape))):

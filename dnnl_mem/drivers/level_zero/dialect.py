@@ -1,7 +1,7 @@
 """SYCL's names for a Level Zero device and context, in DLPack and `__sycl_usm_array_interface__`.
 
-Only SYCL knows them, so it is asked, once, when a framework has loaded it and an export needs them. Where it
-cannot be asked, Level Zero's number for the GPU stands in.
+Only SYCL knows them. We ask it once, when a framework has loaded it and an export needs the names. If it
+cannot be asked, we use Level Zero's number for the GPU.
 """
 
 from __future__ import annotations
@@ -22,14 +22,15 @@ _QUEUE_CAPSULE = b"SyclQueueRef"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
-# These are never destroyed, so engines share them. The handle of any but the default context may be reused.
+# Engines share these queues, which are never destroyed.
+# The key holds the context itself (`None` for the default one), because a context's handle may be reused.
 _queues: dict[tuple[discovery.Device, Context | None], sycl_library.Object] = {}
 
 
 class SyclDialect(Dialect):
     # PyTorch announces a tensor with its own number for the GPU.
     exact_index = False
-    # It finds the GPU of a tensor from its pointer.
+    # PyTorch finds the GPU of a tensor from its pointer.
     empty_is_null = False
     array_interface = "__sycl_usm_array_interface__"
 
@@ -86,10 +87,10 @@ class SyclDialect(Dialect):
 
     def _ask(self) -> None:
         """Take SYCL's names for the device, the first time that SYCL is found loaded."""
-        # Looking for it takes milliseconds, and a consumer can arrive only by an import.
+        # Looking for SYCL takes milliseconds, and only an import can load it, so look again only after one.
         if self._asked or (modules := len(sys.modules)) == self._modules_seen:
             return
-        discovery.devices()  # Refuses a forked child.
+        discovery.devices()  # This raises in a forked child.
         gpu, problem = self._gpu, None
         try:
             if (runtime := sycl_library.loaded()) is None:
@@ -103,7 +104,7 @@ class SyclDialect(Dialect):
             if self._sycl_device is not None:
                 self._device = ONEAPI, self._sycl_device.index
             else:
-                # A number that names no device. Raising would also stop exports to the host, and to us.
+                # Use a number that names no device. Raising would also stop exports to the host and to us.
                 self._device, problem = (ONEAPI, sycl.device_count(runtime)), _HIDDEN
         self._asked = True
         if problem:
