@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import re
-import warnings
 import weakref
 from typing import NamedTuple, cast
 
+from dnnl_mem._caller import warn
 from dnnl_mem.drivers import importing
 from dnnl_mem.drivers.base import Backend, DeviceInfo, Driver, ForkedError
 from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, UnsupportedError
@@ -16,9 +16,9 @@ from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, Un
 
 class _Entry(NamedTuple):
     discovered: bool
-    """Listed by `devices()`, and a candidate for the default engine."""
+    """Whether `devices()` lists it, and the default engine may use it."""
     vendor: bool
-    """Starts a library that a forked child must not call."""
+    """Whether it starts a library that a forked child must not call."""
 
 
 # In order of preference. Each name is also a module of this package.
@@ -56,7 +56,7 @@ def _list_or_nothing(backend: str) -> list[DeviceInfo]:
         if isinstance(error, ForkedError) or (
             backend in _with_devices and _started_by[backend] != os.getpid()
         ):
-            warnings.warn(f"leaving out the {backend} devices: {error}", RuntimeWarning, stacklevel=2)
+            warn(f"leaving out the {backend} devices: {error}")
         return []
     if found and BACKENDS[backend].vendor:
         _with_devices.add(backend)
@@ -81,7 +81,7 @@ def parse_name(text: str, source: str = "device") -> tuple[str, str]:
 
 
 def open_device(device: object, share: Driver | None) -> Driver:
-    """Open the named or simulated device; else that of `DNNL_MEM_DEVICE`; else the best one present."""
+    """Open the given device. With none, open the one that `DNNL_MEM_DEVICE` names, or else the best one."""
     if not (device is None or isinstance(device, str | DeviceInfo)):
         with importing.lock:
             from dnnl_mem.drivers import sim
@@ -114,7 +114,7 @@ def open_device(device: object, share: Driver | None) -> Driver:
 
 
 def shares_streams(driver: Driver) -> bool:
-    """Whether the driver takes frameworks' stream handles, and is in their context, the default one."""
+    """Whether the driver takes frameworks' stream handles, and is in the default context, as they are."""
     if driver.dialect.default_stream is None:
         return False
     if driver not in _in_default_context:

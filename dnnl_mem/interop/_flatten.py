@@ -2,14 +2,14 @@
 
 Invariants:
 
-- The module comes out working as before, or is refused unchanged. All that can fail comes before the first
-  tensor is rebound, and an interrupted rebinding is undone.
+- The module either works as before, or is refused and left unchanged. Whatever can fail comes before
+  the first tensor is rebound, and an interrupted rebinding is undone.
 - A tensor is rebound, never replaced, so its class, attributes, hooks and optimizer stay with it.
 - No mode of the caller's, and no subclass's `__torch_function__`, sees or changes the work.
 - Tensors that shared bytes still do, whether or not they shared a torch storage.
-- Tensors share a torch storage exactly if they did. Serializers take that for a tie, and cuDNN needs it.
+- Tensors share a torch storage exactly if they did. Serializers find ties that way, and cuDNN needs it.
 - Each tensor is aligned for its dtype, wherever it lay before.
-- Every byte that moves is either given back by a checkpoint, or kept by a discarding sleep.
+- Every byte that moves is either restored by a checkpoint, or kept by a discarding sleep.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import torch
 
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
-from dnnl_mem.interop._packing import ALIGNMENT, Packing, Range, Source, overlap_groups, pack, subtract
+from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Range, Source, overlap_groups, pack, subtract
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
@@ -67,7 +67,7 @@ def flatten_module(
         for name, tensor in named.items():
             _check(name, tensor, null)
         tensors = named | _aliases(module, named)
-        # One name for each tensor that moves into the storage. The rest only follow it to its device.
+        # One name for each tensor that moves into the storage. The others only move to its device.
         growing = _growing_buffers(module)
         names = {id(t): name for name, t in tensors.items() if t.numel() and id(t) not in growing}
         data = {name: tensors[name] for name in names.values()}
@@ -75,24 +75,24 @@ def flatten_module(
         if cuda is not None:
             data |= _packed_for_cudnn(module, data, cuda)
         sources = [source_of(name, tensor) for name, tensor in data.items()]
-        packing = pack(sources)
+        arrangement = pack(sources)
 
         tag = type(module).__name__
         storage = engine.allocate(
-            packing.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
+            arrangement.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
         )
-        storage.keep_during_sleep(_unsaved(module, tensors, sources, packing, storage.data_handle).copy)
+        storage.keep_during_sleep(_unsaved(module, tensors, sources, arrangement, storage.data_handle).copy)
         engine.service_stream.fill(storage, 0)
         target = _as_torch_storage(storage, cuda)
         _check_change_of_device(module, tensors, target.device)
-        _copy(list(data.values()), sources, packing, target)
+        _copy(list(data.values()), sources, arrangement, target)
 
-        parts = {key: target[part] for key, part in packing.storages.items()}
+        parts = {key: target[part] for key, part in arrangement.storages.items()}
         offsets, replacements = {}, {}
-        for source, offset in zip(sources, packing.offsets, strict=True):
+        for source, offset in zip(sources, arrangement.offsets, strict=True):
             tensor, key = tensors[source.name], source.storage_id
             offsets[id(tensor)] = offset
-            replacements[tensor] = _over(parts[key], offset - packing.storages[key].start, tensor)
+            replacements[tensor] = _over(parts[key], offset - arrangement.storages[key].start, tensor)
         views = {
             name: _view(storage, offsets.get(id(tensor), 0), tensor)
             for name, tensor in named.items()
@@ -132,7 +132,7 @@ def _check_values_are_bytes(name: str, tensor: torch.Tensor) -> None:
 def _check_change_of_device(
     module: torch.nn.Module, tensors: dict[str, torch.Tensor], device: torch.device
 ) -> None:
-    """Refuse where `module.to` would run code of the module's own, which could not be undone if we ran it."""
+    """Refuse if `module.to` would run the module's own code. We do not run that, since we cannot undo it."""
     if all(tensor.device == device for tensor in tensors.values()):
         return
     moving = {id(tensor) for tensor in tensors.values()}
@@ -171,14 +171,14 @@ def _unsaved(
     module: torch.nn.Module,
     tensors: dict[str, torch.Tensor],
     sources: list[Source],
-    packing: Packing,
+    arrangement: Arrangement,
     address: int,
 ) -> list[Range]:
-    """The new addresses of what no checkpoint gives back, such as the zeros that cuDNN reads as biases."""
+    """The new addresses that no checkpoint restores, such as the zeros that cuDNN reads as biases."""
     saved = {id(tensor) for tensor in saved_tensors(list(module.modules()))}
-    placed = zip(sources, packing.offsets, strict=True)
+    placed = zip(sources, arrangement.offsets, strict=True)
     offsets = subtract(
-        [(offset, offset + extent.nbytes) for _, extent, offset in packing.moves],
+        [(offset, offset + extent.nbytes) for _, extent, offset in arrangement.moves],
         [(at, at + source.extent.nbytes) for source, at in placed if id(tensors[source.name]) in saved],
     )
     return [(address + start, address + end) for start, end in offsets]
@@ -276,10 +276,10 @@ def _as_torch_storage(storage: dm.MemoryStorage, cuda: torch.device | None) -> t
 
 
 def _copy(
-    tensors: list[torch.Tensor], sources: list[Source], packing: Packing, target: torch.UntypedStorage
+    tensors: list[torch.Tensor], sources: list[Source], arrangement: Arrangement, target: torch.UntypedStorage
 ) -> None:
     """Copy bytes, not elements: the old ones may be misaligned, or of a type that torch cannot copy."""
-    for index, extent, offset in packing.moves:
+    for index, extent, offset in arrangement.moves:
         start = extent.start - sources[index].storage.start
         old = tensors[index].untyped_storage()[start : start + extent.nbytes]
         target[offset : offset + extent.nbytes].copy_(old)

@@ -6,7 +6,7 @@ Invariants:
   with the GIL held, so a callback that wanted the GIL would deadlock. torch has a setting that lets go of
   the lock around an allocation, and none for a free. So the free callback is a C function that does nothing,
   and we learn from torch's snapshot which segments it has dropped.
-- Whatever torch may call is immortal, and so roots the segments, even as the interpreter exits.
+- Whatever torch may call is immortal, and so keeps the segments alive, even as the interpreter exits.
 - torch's own destructor never runs: it aborts the process while any MemPool is in use or any graph is being
   captured. A dropped MemPool is ended by `_collect` instead.
 """
@@ -29,7 +29,7 @@ from dnnl_mem.drivers.cuda.context import relaxed
 from dnnl_mem.interop._callback import address_callback, make_immortal
 from dnnl_mem.interop._contents import unsaved_addresses
 from dnnl_mem.interop._packing import ALIGNMENT
-from dnnl_mem.interop._versions import require_torch
+from dnnl_mem.interop._requirements import cuda_index, require_torch
 
 # Tools that mock torch have every class, but no version.
 if not hasattr(torch.cuda, "MemPool"):
@@ -38,8 +38,8 @@ if not hasattr(torch.cuda, "MemPool"):
 _RELEASE_LOCK = "release_lock_on_cudamalloc:True"
 _FULL_COLLECTION = 2
 
-# Any C function will do that ignores its arguments and has no effect.
-_DO_NOTHING = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
+# The free callback. Any C function will do that ignores its arguments, has no effect and needs no GIL.
+_DO_NOTHING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, c_void_p).value
 
 # The MemPools that were dropped while torch still had some of their segments.
 _ending: collections.deque[_MemPool] = collections.deque()
@@ -58,7 +58,7 @@ def mem_pool(engine: dm.Engine, *, pool: dm.Pool | None = None) -> torch.cuda.Me
     use their tensors nor allocate from this MemPool. `sleep(keep=False)` still saves what any torch module
     holds there and its `state_dict()` lacks.
     """
-    index = _cuda_index(engine, pool)
+    index = cuda_index(engine, pool, "a torch MemPool")
     if not torch.version.cuda:
         raise dm.UnsupportedError(f"torch {torch.__version__} was built without CUDA, so it has no MemPool")
     require_torch("2.10", "mem_pool", "_accelerator_setAllocatorSettings")
@@ -68,17 +68,6 @@ def mem_pool(engine: dm.Engine, *, pool: dm.Pool | None = None) -> torch.cuda.Me
     _release_lock_while_allocating()
     with torch.cuda.device(index):
         return _MemPool(_Supplier(engine, pool, index))
-
-
-def _cuda_index(engine: dm.Engine, pool: dm.Pool | None) -> int:
-    if not isinstance(engine, dm.Engine):
-        raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
-    engine.allocate(0, pool=pool)  # Refuses a closed engine, and a pool that is closed or another's.
-    if engine.info.backend != "cuda":
-        raise dm.UnsupportedError(
-            f'a torch MemPool needs CUDA memory, not {engine.info.name}; use Engine("cuda")'
-        )
-    return engine.native.device
 
 
 def _release_lock_while_allocating() -> None:
@@ -96,7 +85,7 @@ class _Supplier:
         self.id = (0, 0)
         self.segments: dict[int, dm.MemoryStorage] = {}
         self._source: tuple[dm.Engine, dm.Pool | None] | None = engine, pool
-        # By thread, the latest segment, which torch may not have entered in its books yet.
+        # Each thread's latest segment, which may not show in torch's snapshot yet.
         self._latest: dict[int, int] = {}
         # The callback may outlive this module's globals.
         self._log = logging.getLogger("dnnl_mem")
@@ -113,7 +102,7 @@ class _Supplier:
                 if not self.prune():
                     raise
             return self._add_segment(nbytes, device, stream)
-        # A handler may keep the record, and through an error's traceback, our callers' tensors.
+        # Log only text. A handler may keep the record, and an error's traceback holds our callers' tensors.
         except self._out_of_memory as error:
             self._log.info("%s", str(error))
         except Exception as error:
@@ -130,7 +119,7 @@ class _Supplier:
         return bool(dropped)
 
     def close(self) -> None:
-        """torch will ask for no more."""
+        """Let go of the engine, because torch will ask for no more segments."""
         self._source = None
         self._latest.clear()
 
@@ -144,9 +133,9 @@ class _Supplier:
         engine, pool = self._source
         captured = home = None
         if stream and torch.cuda.is_current_stream_capturing():
-            # While this lives the engine knows of the capture, and so does not wait for the device.
+            # While this object lives, the engine knows of the capture and does not wait for the device.
             captured = dm.Stream.from_native(engine, stream)
-            # Memory of the captured stream cannot be known to be idle.
+            # We cannot wait for a captured stream, so allocate on another to get memory that is idle.
             home = dm.Stream(engine) if captured.native == engine.service_stream.native else None
         segment = engine.allocate(nbytes, alignment=ALIGNMENT, stream=home, pool=pool, tag="torch")
         # torch counts on what cudaMalloc and cudaFree do: the memory is idle, and a free waits for all work.
@@ -158,7 +147,7 @@ class _Supplier:
 
 
 class _Id(tuple[int, int]):
-    """A MemPool's id, which keeps it alive: CUDA graphs take the id in place of the pool."""
+    """A MemPool's id that keeps the pool alive, because a CUDA graph holds only the id."""
 
     owner: _MemPool
 
@@ -182,7 +171,7 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
         result.owner = self
         return result
 
-    # The defaults outlive this module's globals.
+    # The functions are default arguments, because this may run after the module's globals are cleared.
     def __del__(
         self,
         make_immortal: Callable[[object], None] = make_immortal,
@@ -207,7 +196,7 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
             supplier.close()
             torch._C._cuda_releasePool(supplier.index, supplier.id)
         if any(not segment["allocated_size"] for segment in torch.cuda.memory_snapshot(supplier.id)):
-            # Its frees would otherwise break a capture on another thread.
+            # Outside CUDA's relaxed capture mode, these frees would break a capture on another thread.
             relaxed(torch.cuda.empty_cache)
         supplier.prune()
         return not supplier.segments
@@ -232,6 +221,6 @@ def _collect() -> None:
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:
-    """An engine that runs out of memory collects garbage before it gives up, and so comes here too."""
+    """End dropped pools after a full collection, which an engine also runs when it is out of memory."""
     if _ending and phase == "stop" and info["generation"] == _FULL_COLLECTION and not sys.is_finalizing():
         _collect()

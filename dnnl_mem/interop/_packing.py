@@ -1,4 +1,4 @@
-"""Where the tensors of a module go in one storage. Only integers: it knows no torch."""
+"""Deciding where a module's tensors go in one storage. This works on integers, and never uses torch."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import dnnl_mem as dm
 
-# What torch's own allocator gives a tensor.
+# The alignment that torch's own allocator gives a tensor.
 ALIGNMENT = 512
-# So many unused bytes are always worth moving to keep a shared torch storage whole.
+# This many unused bytes are always worth moving, to keep a shared torch storage whole.
 _SLACK = 4096
 
 Range = tuple[int, int]
@@ -49,7 +49,7 @@ class _Move(NamedTuple):
     offset: int
 
 
-class Packing(NamedTuple):
+class Arrangement(NamedTuple):
     """Offsets in a new storage of `nbytes`: of each source, and of each torch storage by its id."""
 
     nbytes: int
@@ -58,7 +58,7 @@ class Packing(NamedTuple):
     moves: list[_Move]
 
 
-def pack(sources: Sequence[Source]) -> Packing:
+def pack(sources: Sequence[Source]) -> Arrangement:
     """Lay out tensors that are not empty, in the order given."""
     sharers: dict[int, list[int]] = {}
     for index, source in enumerate(sources):
@@ -86,7 +86,7 @@ def pack(sources: Sequence[Source]) -> Packing:
         storages[storage_id] = slice(start, max(move.offset + move.extent.nbytes for move in own))
         moves += own
     offsets = [source.extent.start + shifts[index] for index, source in enumerate(sources)]
-    return Packing(nbytes, offsets, storages, moves)
+    return Arrangement(nbytes, offsets, storages, moves)
 
 
 def _moves_whole(sharers: list[Source]) -> bool:

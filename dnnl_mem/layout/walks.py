@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -45,24 +46,18 @@ def offsets(shape: Shape, dst_strides: Shape, src_strides: Shape) -> Iterator[tu
 
 
 def boxes(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[Key]:
-    """Keys that cut the elements, in C order, into parts that span at most `limit` bytes, or one element.
+    """Index keys that cut the elements, in C order, into parts that each span at most `limit` bytes.
 
-    The strides are not negative.
+    A part has at least one element. The strides must not be negative.
     """
     inner = itemsize
     for axis in reversed(range(len(shape))):
         whole = inner + (shape[axis] - 1) * strides[axis]
         if whole > limit and shape[axis] > 1:
             step = 1 + max(0, limit - inner) // (strides[axis] or limit)
-            for outer in _indices(shape[:axis]):
+            for outer in itertools.product(*map(range, shape[:axis])):
                 for first in range(0, shape[axis], step):
                     yield (*outer, slice(first, first + step), ...)
             return
         inner = whole
     yield (...,)
-
-
-def _indices(shape: Shape) -> Iterator[Shape]:
-    if not shape:
-        return iter([()])
-    return ((*outer, index) for outer in _indices(shape[:-1]) for index in range(shape[-1]))
