@@ -1,11 +1,16 @@
 """The pool and the maps among many streams, blocks and maps: `python -m benchmarks.crowds`.
 
-All of it runs on the simulated device, where what is timed is our own work.
+It runs on the simulated device, where what is timed is our own work. If the chosen device is CUDA's, the
+calls that take a native stream run there instead.
 """
 
 import collections
+import gc
 import heapq
 import random
+import statistics
+import time
+from functools import partial
 
 import numpy as np
 
@@ -135,6 +140,44 @@ def pointer_info_and_wrap(engine, count):
     return lambda: (engine.pointer_info(address), engine.wrap(address, KIB)), kept
 
 
+def pointer_info_among_pools(engine, count):
+    kept = [engine.allocate(KIB, pool=dm.Pool(engine)) for _ in range(count)]
+    # A search may start at either end, so the address is in the middle.
+    address = kept[count // 2].data_handle
+    return lambda: (engine.pointer_info(address), engine.wrap(address, KIB)), kept
+
+
+def among_streams(engine, count):
+    streams = [dm.Stream(engine) for _ in range(count)]
+    return [stream.native for stream in streams][count // 2], streams
+
+
+def dlpack_to_a_stream(engine, count):
+    view, (handle, kept) = engine.empty(KIB, np.uint8), among_streams(engine, count)
+    return lambda: view.__dlpack__(stream=handle), kept
+
+
+def from_native(engine, count):
+    handle, kept = among_streams(engine, count)
+    return lambda: dm.Stream.from_native(engine, handle), kept
+
+
+def among_columns(engine, count, kind):
+    kv = engine.empty((8, count + 1, 64), np.float16, kind)
+    columns = [kv[:, index] for index in range(count + 1)]
+    return columns.pop(count // 2), [column.map(access="read") for column in columns]
+
+
+def map_a_column(engine, count, kind):
+    column, kept = among_columns(engine, count, kind)
+    return lambda: column.map().unmap(), kept
+
+
+def fill_a_column(engine, count, kind):
+    (column, kept), stream = among_columns(engine, count, kind), engine.service_stream
+    return lambda: (stream.fill(column, 0), stream.wait()), kept
+
+
 def map_rows(engine, count):
     table = engine.empty((2000 * (count + 1), 4), np.float32, "host")
     *others, ours = np.random.default_rng(0).permutation(len(table)).reshape(-1, 2000)
@@ -185,6 +228,13 @@ def replace_a_block(engine, count):
 CROWDS = {
     "allocate from a max_idle pool": (from_a_max_idle_pool, 10, "streams"),
     "pointer_info and wrap": (pointer_info_and_wrap, 10, "streams"),
+    "pointer_info and wrap, among pools": (pointer_info_among_pools, 10, "pools"),
+    "__dlpack__(stream=h)": (dlpack_to_a_stream, 10, "streams"),
+    "Stream.from_native": (from_native, 10, "streams"),
+    "kv[:, i].map(), device": (partial(map_a_column, kind="device"), 10, "such maps"),
+    "kv[:, i].map(), host": (partial(map_a_column, kind="host"), 10, "such maps"),
+    "fill kv[:, i], device": (partial(fill_a_column, kind="device"), 10, "such maps"),
+    "fill kv[:, i], host": (partial(fill_a_column, kind="host"), 10, "such maps"),
     "map_rows of 2,000 rows": (map_rows, 10, "such maps"),
     "map for reading and drop": (map_and_drop, 100, "maps"),
     "a small upload, after any wrap": (small_upload, 100, "queued"),
@@ -193,20 +243,42 @@ CROWDS = {
 }
 
 
-def growing_costs(_):
-    """A call among N of something else, µs"""
+def time_scene(scene, engine, count):
+    on_cuda = engine.info.backend == "cuda" and scene in (dlpack_to_a_stream, from_native)
+    gc.collect()  # Or what is left of the last crowd would count in this one.
+    call, _kept = scene(engine if on_cuda else simulated(), count)
+    return compare({"call": call})["call"]
+
+
+def time_first_use(count):
+    """A stream is new to a block only once, so each sample needs a new one, whose making is not timed."""
+    engine, guests, samples = simulated(), [], []
+    storage = engine.allocate(KIB)
+    for _ in range(count + 200):
+        stream = dm.Stream(engine)
+        start = time.perf_counter()
+        stream.fill(storage, 0)
+        samples.append(time.perf_counter() - start)
+        stream.wait()
+        guests.append(stream) if len(guests) < count else stream.close()
+    return statistics.median(samples[count:])
+
+
+def growth(name, measure, count, unit):
+    times = {f"{factor} N": measure(factor * count) for factor in (1, 10, 100)}
+    return {
+        "call": name,
+        "N": f"{count} {unit}",
+        **scaled(times, 1e6),
+        "ratio": times["100 N"] / times["1 N"],
+    }
+
+
+def growing_costs(engine):
+    """A call among N of something else, µs. No ratio should be above 3"""
     for name, (scene, count, unit) in CROWDS.items():
-        times = {}
-        for factor in (1, 10, 100):
-            call, kept = scene(simulated(), factor * count)
-            times |= compare({f"{factor} N": call})
-            del call, kept
-        yield {
-            "call": name,
-            "N": f"{count} {unit}",
-            **scaled(times, 1e6),
-            "ratio": times["100 N"] / times["1 N"],
-        }
+        yield growth(name, partial(time_scene, scene, engine), count, unit)
+    yield growth("a stream's first use of a block", time_first_use, 10, "open guests")
 
 
 if __name__ == "__main__":
