@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from dnnl_mem.drivers.ghosts import share_bytes
 from dnnl_mem.layout.geometry import Shape, ghost, is_packed, reach
 from dnnl_mem.layout.host import Array, address_of
-from dnnl_mem.runtime.claims import Footprint
+from dnnl_mem.runtime.claims import Footprint, Geometry
 
 _MOST_ROWS = 1024
 
@@ -44,8 +44,8 @@ class ElementSet:
             theirs = ElementSet(lambda: block, None)
         if self._rows is None and theirs._rows is None:
             return share_bytes(self._table(), theirs._table())
-        if (listed := self.rows()) and (also := theirs.rows()) and listed[0] == also[0]:
-            return not set(listed[1]).isdisjoint(also[1])
+        if (listed := self.rows()) and (also := theirs.rows()) and self.geometry() == theirs.geometry():
+            return not set(listed).isdisjoint(also)
         most = _MOST_ROWS + 4 * sum(len(each._rows) for each in (self, theirs) if each._rows is not None)
         if (mine := self._row_bounds(most)) is not None and (others := theirs._row_bounds(most)) is not None:
             if not _any_meet(*mine, *others):
@@ -54,11 +54,16 @@ class ElementSet:
                 return True
         return _share_rows(self._table(), self._sorted_rows(), theirs._table(), theirs._sorted_rows())
 
-    def rows(self) -> tuple[Hashable, list[int]] | None:
+    def geometry(self) -> Geometry:
+        table = self._table()
+        return address_of(table), table.itemsize, table.shape, table.strides
+
+    def rows(self) -> list[int]:
         table = self._table()
         if self._rows is None or overlaps_itself(table.shape, table.strides, table.itemsize):
-            return None
-        return (address_of(table), table.shape, table.strides, table.itemsize), self._rows.tolist()
+            return []
+        rows: list[int] = self._rows.tolist()
+        return rows
 
     def _row_bounds(self, most: int) -> tuple[Array, int] | None:
         """Each row's lowest address, and the bytes that a row spans; `None` for a table of over `most`."""

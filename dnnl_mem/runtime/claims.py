@@ -2,26 +2,30 @@
 
 Invariants:
 
-- Claims are on absolute addresses, in one table for the process, so every kind of alias meets them, in
-  any engine. Drivers take device addresses from the process's own address space.
-- `open` is the truth. The index only answers "certainly no conflict" quickly; every conflict is confirmed
-  against `open`. It may have claims that have closed, but never lacks an open one: it is set aside while it
-  changes, and dropped if that is interrupted, or if a finalizer adds a claim meanwhile.
+- Claims are on absolute addresses, in one table for the process, so they apply to every alias in every
+  engine. Drivers take device addresses from the process's own address space.
+- `open` decides what conflicts. When many claims are open, an index chooses which of them to compare.
+- The index is marked busy while it is in use. A search that finds it so has interrupted another from a
+  finalizer, or follows a Ctrl-C, and builds a new one.
 """
 
 from __future__ import annotations
 
-import contextlib
-from bisect import bisect_left, bisect_right, insort
-from collections import Counter, deque
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from dnnl_mem import _os
+from dnnl_mem.drivers.strided_index import Shape, StridedIndex, StridedRange, strided_range
 from dnnl_mem.errors import MapError
 from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.lease import Lease
+
+Geometry = tuple[int, int, Shape, Shape]
+"""An array's address, item size, shape and strides."""
+_Member = ref["Claim"]
+"""The index holds claims weakly, so that one which has closed keeps no memory alive."""
 
 _SCAN_LIMIT = 6
 
@@ -31,12 +35,15 @@ class Detail(Protocol):
 
     def overlaps(self, other: Footprint) -> bool: ...
 
-    def rows(self) -> tuple[Hashable, list[int]] | None:
-        """If it is rows of a table whose rows share no byte: what names that table, and their indices."""
+    def geometry(self) -> Geometry:
+        """The array whose elements they are. The footprint starts at the lowest byte of one of its rows."""
+
+    def rows(self) -> list[int]:
+        """The indices of its rows, if they were listed and no two rows of the array overlap; else none."""
 
 
 class Footprint:
-    """The bytes from `start` to `end`; or, if there is a `detail`, only some of them."""
+    """The bytes from `start` to `end`, or only those of them that `detail` selects."""
 
     __slots__ = ("detail", "end", "start")
 
@@ -71,98 +78,90 @@ class Claim(Footprint):
         raise NotImplementedError
 
 
-class _Ranges:
-    """Sorted starts and ends. Those begun minus those ended overlap a range."""
+class _RowClaims(StridedIndex[_Member]):
+    """The claims on listed rows of one array, and how many of them include each row."""
 
-    __slots__ = ("ends", "starts")
-
-    def __init__(self) -> None:
-        self.starts: list[int] = []
-        self.ends: list[int] = []
-
-    def count(self, start: int, end: int) -> int:
-        return bisect_left(self.starts, end) - bisect_right(self.ends, start)
-
-    def add(self, start: int, end: int) -> None:
-        insort(self.starts, start)
-        insort(self.ends, end)
-
-    def remove(self, start: int, end: int) -> None:
-        del self.starts[bisect_left(self.starts, start)]
-        del self.ends[bisect_left(self.ends, end)]
+    def __init__(self, array: Geometry) -> None:
+        super().__init__()
+        self.array = array
+        self.counts: Counter[int] = Counter()
 
 
-class _Table:
-    """The claims on rows of one table: their bounds, and how many have each row."""
-
-    __slots__ = ("bounds", "rows")
+class _ClaimIndex:
+    """Finds the claims near a footprint. Each search first files or removes those that have `changed`."""
 
     def __init__(self) -> None:
-        self.bounds = _Ranges()
-        self.rows: Counter[int] = Counter()
+        self.busy = True
+        self.changed: dict[_Member, None] = {}
+        self._filed: dict[_Member, tuple[StridedRange, bool, _RowClaims | None, list[int]]] = {}
+        # The readers' index and the writers'. In each, all claims on rows of one array form a single item.
+        self._indexes: tuple[StridedIndex[_Member | _RowClaims], ...] = (StridedIndex(), StridedIndex())
+        self._groups: dict[tuple[Geometry, bool], _RowClaims] = {}
 
+    def near(self, footprint: Footprint, writing: bool, open_claims: dict[Claim, None]) -> list[Claim]:
+        while self.changed:
+            member, _ = self.changed.popitem()
+            self._remove(member)
+            if (claim := member()) in open_claims:
+                self._add(member, claim)
+        (where, array, rows), found = _describe(footprint), []
+        for index in self._indexes if writing else self._indexes[1:]:
+            for item in index.near(where):
+                if not isinstance(item, _RowClaims):
+                    found.append(item)
+                elif item.array != array or not item.counts.keys().isdisjoint(rows):
+                    found += item.near(where)
+        return [claim for member in found if (claim := member()) in open_claims]
 
-class _Index:
-    """The bounds of the claims, for readers and for writers; and for claims on rows, those rows."""
+    def _add(self, member: _Member, claim: Claim) -> None:
+        (where, array, rows), writing, group = _describe(claim), claim.writing, None
+        if array is None:
+            self._indexes[writing].add(where, member)
+        else:
+            if (group := self._groups.get((array, writing))) is None:
+                self._groups[array, writing] = group = _RowClaims(array)
+                self._indexes[writing].add(strided_range(*array), group)
+            group.add(where, member)
+            group.counts.update(rows)
+        self._filed[member] = where, writing, group, rows
 
-    __slots__ = ("bounds", "members", "tables")
-
-    def __init__(self, claims: Iterable[Claim]) -> None:
-        self.bounds = (_Ranges(), _Ranges())
-        self.tables: dict[tuple[Hashable, bool], _Table] = {}
-        self.members: dict[Claim, tuple[Hashable, list[int]] | None] = {}
-        for claim in claims:
-            self.add(claim)
-
-    def may_conflict(self, footprint: Footprint, writing: bool) -> bool:
-        start, end, rows = footprint.start, footprint.end, None
-        for writers in (True, False) if writing else (True,):
-            if (met := self.bounds[writers].count(start, end)) > 0:
-                rows = rows or (footprint.detail and footprint.detail.rows())
-                table = self.tables.get((rows[0], writers)) if rows else None
-                if not rows or table is None or table.bounds.count(start, end) < met:
-                    return True
-                if not table.rows.keys().isdisjoint(rows[1]):
-                    return True
-        return False
-
-    def add(self, claim: Claim) -> None:
-        self.members[claim] = rows = None if (detail := claim.detail) is None else detail.rows()
-        self.bounds[claim.writing].add(claim.start, claim.end)
-        if rows is not None:
-            table = self.tables.setdefault((rows[0], claim.writing), _Table())
-            table.bounds.add(claim.start, claim.end)
-            table.rows.update(rows[1])
-
-    def remove(self, claim: Claim) -> None:
-        if claim not in self.members:
+    def _remove(self, member: _Member) -> None:
+        if member not in self._filed:
             return
-        self.bounds[claim.writing].remove(claim.start, claim.end)
-        if (rows := self.members.pop(claim)) is not None:
-            table = self.tables[rows[0], claim.writing]
-            table.bounds.remove(claim.start, claim.end)
-            for row in rows[1]:
-                if (left := table.rows.pop(row) - 1) > 0:
-                    table.rows[row] = left
-            if not table.bounds.starts:
-                del self.tables[rows[0], claim.writing]
+        where, writing, group, rows = self._filed.pop(member)
+        if group is None:
+            self._indexes[writing].remove(where, member)
+            return
+        group.remove(where, member)
+        for row in rows:
+            if (left := group.counts.pop(row) - 1) > 0:
+                group.counts[row] = left
+        if not group:
+            del self._groups[group.array, writing]
+            self._indexes[writing].remove(strided_range(*group.array), group)
+
+
+def _describe(footprint: Footprint) -> tuple[StridedRange, Geometry | None, list[int]]:
+    """A range that includes the footprint; and if that is listed rows of an array, the array and the rows."""
+    start, nbytes = footprint.start, footprint.end - footprint.start
+    if (detail := footprint.detail) is None:
+        return (start, nbytes, (), ()), None, []
+    array, rows = detail.geometry(), detail.rows()
+    return (start, nbytes, *strided_range(*array)[2:]), array if rows else None, rows
 
 
 class Claims:
     """The open claims of all engines."""
 
-    __slots__ = ("__weakref__", "_added", "_closed", "_index", "dropped", "inherited", "lock", "open")
+    __slots__ = ("__weakref__", "_index", "dropped", "inherited", "lock", "open")
 
     def __init__(self) -> None:
         self.open: dict[Claim, None] = {}
-        # Those of them that were dropped at a moment when they could not be ended.
+        # Open claims whose maps were dropped at a moment when they could not be ended.
         self.dropped: dict[Claim, None] = {}
-        # Those that the process which forked this one opened, and has to end.
+        # Claims that were open when this process was forked. The parent writes their edits back.
         self.inherited: WeakSet[Claim] = WeakSet()
-        self._index: _Index | None = None
-        self._added = 0
-        # Claims that have left `open` but not yet the index.
-        self._closed: deque[Claim] = deque()
+        self._index: _ClaimIndex | None = None
         # No claim opens while this is held.
         self.lock = _os.new_lock()
         _os.watch_forks(self)
@@ -173,57 +172,55 @@ class Claims:
             release(claim.finish)
 
     def add(self, claim: Claim) -> None:
-        """Open a claim, or raise if an open one excludes it."""
+        """Open a claim, or raise if an open one excludes it. If this is interrupted, call `remove`."""
         with self.lock:
             if self.open:
                 self.check(claim, claim.writing, "map")
-            index, self._index = self._index, None
-            self._added = added = self._added + 1
             self.open[claim] = None
-            if index is not None:
-                index.add(claim)
-                self._index = index if added == self._added else None
+            if (index := self._index) is not None:
+                index.changed[ref(claim)] = None
 
     def remove(self, claim: Claim) -> None:
-        """Finalizers may call this: it takes no lock."""
+        """Close a claim. This takes no lock, so finalizers may call it."""
         self.open.pop(claim, None)
         if self.dropped:
             self.dropped.pop(claim, None)
-        if len(self.open) < _SCAN_LIMIT:
-            self._index = None
-            self._closed.clear()
-        else:
-            self._closed.append(claim)
+        if (index := self._index) is not None:
+            index.changed[ref(claim)] = None
+            if len(self.open) < _SCAN_LIMIT:
+                self._index = None
 
     def check(self, footprint: Footprint, writing: bool, action: str) -> None:
         """Raise if an open map excludes this access."""
         if self.dropped:
             self.finish_dropped()
         with self.lock:
-            for claim in self.near(footprint, writing):
-                # One that another thread is closing has lost its detail, and seems larger than it was.
-                if (writing or claim.writing) and claim.overlaps(footprint) and claim in self.open:
-                    raise MapError(
-                        f"cannot {action} {footprint}: they overlap an open "
-                        f"{'writing' if claim.writing else 'read'} map of {claim}; unmap that first"
-                    )
+            if (claim := self._conflict(self.near(footprint, writing), footprint, writing)) is not None:
+                oldest = self._conflict(self.open.copy(), footprint, writing) or claim
+                raise MapError(
+                    f"cannot {action} {footprint}: they overlap an open "
+                    f"{'writing' if oldest.writing else 'read'} map of {oldest}; unmap that first"
+                )
 
     def near(self, footprint: Footprint, writing: bool) -> Iterable[Claim]:
-        """Open claims, among which are all that exclude this access."""
-        if len(self.open) > _SCAN_LIMIT:
-            with self.lock:
-                index, self._index, added = self._index, None, self._added
-                if index is None:
-                    self._closed.clear()
-                    index = _Index(self.open.copy())
-                with contextlib.suppress(IndexError):
-                    while self._closed:
-                        index.remove(self._closed.popleft())
-                if added == self._added:
-                    self._index = index
-                    if not index.may_conflict(footprint, writing):
-                        return ()
-        return self.open.copy()
+        """Some of the open claims, including all that exclude this access."""
+        if self._index is None and len(self.open) <= _SCAN_LIMIT:
+            return self.open.copy()
+        with self.lock:
+            if (index := self._index) is None or index.busy:
+                self._index = index = _ClaimIndex()
+                index.changed.update(dict.fromkeys(map(ref, self.open.copy())))
+            index.busy = True
+            found = index.near(footprint, writing, self.open)
+            index.busy = False
+            return found
+
+    def _conflict(self, claims: Iterable[Claim], footprint: Footprint, writing: bool) -> Claim | None:
+        for claim in claims:
+            # A claim that another thread is closing has lost its detail, and seems larger than it was.
+            if (writing or claim.writing) and claim.overlaps(footprint) and claim in self.open:
+                return claim
+        return None
 
     def _after_fork(self) -> None:
         # The child may lack a device's memory, and reuse its addresses.

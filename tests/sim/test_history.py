@@ -12,8 +12,7 @@ import pytest
 import dnnl_mem as dm
 from dnnl_mem.drivers.base import Walk
 from dnnl_mem.drivers.sim import connect
-from dnnl_mem.drivers.sim.footprints import footprint, meet
-from dnnl_mem.drivers.sim.table import Table
+from dnnl_mem.drivers.sim.accesses import AccessLog, access, meet
 from dnnl_mem.testing import SimulatedDevice
 from tests.backends.host_checks import at_line
 
@@ -74,19 +73,19 @@ def test_the_verdict_is_that_of_a_list_of_everything(seed):
     engine.close()
 
 
-def test_a_table_finds_every_footprint_that_meets_another():
-    rng, table, live = random.Random(0), Table(lambda *_: True), set()
+def test_a_log_finds_every_access_that_meets_another():
+    rng, log, live = random.Random(0), AccessLog(lambda *_: True), set()
     for owner in range(400):
         axes = rng.randrange(3)
         shape = tuple(rng.randint(1, 5) for _ in range(axes))
         strides = tuple(rng.choice((-64, 0, 24, 64, 128, 640)) for _ in range(axes))
-        new = footprint(owner, 4096 + rng.randrange(1500), rng.choice((1, 2, 7, 40, 300)), shape, strides)
+        new = access(owner, 4096 + rng.randrange(1500), rng.choice((1, 2, 7, 40, 300)), shape, strides)
         near = {each for each in live if each[0] < new[0] + new[1] and new[0] < each[0] + each[1]}
-        assert {each for each in near if meet(each, new)} <= {key for key, _ in table.near(new)} <= near
-        table.add(new, owner)
+        assert {each for each in near if meet(each, new)} <= {key for key, _ in log.near(new)} <= near
+        log.add(new, owner)
         live.add(new)
         if rng.random() < 0.2:
-            table.discard(gone := rng.choice(sorted(live)))
+            log.discard(gone := rng.choice(sorted(live)))
             live.remove(gone)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from dnnl_mem.drivers.groups import Checker
+from dnnl_mem.drivers.sim.accesses import access
 from dnnl_mem.drivers.sim.calls import Part
-from dnnl_mem.drivers.sim.footprints import footprint
 from dnnl_mem.drivers.sim.queues import Queue, Work
 from dnnl_mem.drivers.sim.sites import find_site
 
@@ -34,7 +34,7 @@ class SimChecker(Part, Checker):
     def touch(
         self, starts: Iterable[int], run: int, shape: tuple[int, ...], strides: tuple[int, ...], writing: bool
     ) -> None:
-        touched = (footprint(0, start, run, shape, strides) for start in starts)
+        touched = (access(0, start, run, shape, strides) for start in starts)
         with self.device._lock:
             race = self._history.check_host(touched, writing, find_site(1))
         if race is not None:
@@ -53,13 +53,13 @@ class SimChecker(Part, Checker):
             download()
             return
         try:
-            wanted[thread] = [footprint(0, start, run, shape, strides) for start in starts]
+            wanted[thread] = [access(0, start, run, shape, strides) for start in starts]
             download()
         finally:
             wanted.pop(thread, None)
 
     def zeroed(self, stream: int, address: int, nbytes: int) -> None:
-        written = footprint(stream, address, nbytes)
+        written = access(stream, address, nbytes)
         with self.device._lock:
             if (work := self._history.writes.get(written)) is not None:
                 work.leased = False
@@ -88,9 +88,9 @@ class SimChecker(Part, Checker):
         newest, found = queue.last(), queue.opaque
         if newest is None or newest is found:
             return newest
-        block = footprint(0, address, nbytes)
-        for table in (self._history.writes, self._history.reads):
-            for _, work in table.near(block):
+        block = access(0, address, nbytes)
+        for log in (self._history.writes, self._history.reads):
+            for _, work in log.near(block):
                 if work is newest:
                     return work
                 if work.queue is queue and (found is None or work.number > found.number):

@@ -12,8 +12,8 @@ import threading
 from dnnl_mem.drivers import host_walks
 from dnnl_mem.drivers.base import Direction, Kind, Walk
 from dnnl_mem.drivers.groups import Copy2d, StridedKernel
+from dnnl_mem.drivers.sim.accesses import access
 from dnnl_mem.drivers.sim.calls import Part, driver_call
-from dnnl_mem.drivers.sim.footprints import footprint
 from dnnl_mem.drivers.sim.memory import HOST_BITS
 from dnnl_mem.drivers.sim.queues import MisuseError
 
@@ -63,8 +63,8 @@ def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, directi
     queue, memory, device = part._queue(stream), part._memory, part.device
     run, shape, dst_strides, src_strides = walk
     written, read = (
-        footprint(stream, dst, run, shape, dst_strides),
-        footprint(stream, src, run, shape, src_strides),
+        access(stream, dst, run, shape, dst_strides),
+        access(stream, src, run, shape, src_strides),
     )
     dst_kind, dst_uses = memory.locate(written[0], written[1], True)
     src_kind, src_uses = memory.locate(read[0], read[1], False)
@@ -98,13 +98,13 @@ def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, directi
         device.bytes_to_host += math.prod(shape) * run
     reads, history = [read], part._history
     if history.wanted and (wanted := history.wanted.get(queue.caller or threading.get_ident())):
-        reads = [(each[0], each[1], stream, each[3], each[4]) for each in wanted]
+        reads = [(*each[:4], stream) for each in wanted]
     history.add(work, reads, (written,))
 
 
 def queue_fill(part: Part, stream: int, address: int, pattern: bytes, walk: _Walk) -> None:
     queue, memory = part._queue(stream), part._memory
-    written = footprint(stream, address, walk[0], walk[1], walk[2])
+    written = access(stream, address, walk[0], walk[1], walk[2])
     kind, touched = memory.locate(written[0], written[1], True)
     if kind is _UNKNOWN:
         raise MisuseError(f"the bytes at {address:#x} are pageable, so the device cannot fill them")

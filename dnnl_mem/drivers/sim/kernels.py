@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnl_mem.drivers import host_memory
-from dnnl_mem.drivers.sim.footprints import Footprint, footprint
+from dnnl_mem.drivers.sim.accesses import Access, access
 from dnnl_mem.drivers.sim.memory import HOST_BITS, Area
 
 
@@ -34,7 +34,7 @@ class _View(Protocol):
     def strides(self) -> tuple[int, ...]: ...
 
 
-def footprints(name: str, operands: Iterable[Operand], stream: int, empty: set[int]) -> list[Footprint]:
+def footprints(name: str, operands: Iterable[Operand], stream: int, empty: set[int]) -> list[Access]:
     """Operands with no bytes have none, and their addresses are added to `empty`."""
     if isinstance(operands, Operand) or not isinstance(operands, Iterable):
         raise TypeError(f"{name} must be a list of storages and views, not {type(operands).__name__}")
@@ -44,13 +44,13 @@ def footprints(name: str, operands: Iterable[Operand], stream: int, empty: set[i
             raise TypeError(f"{name} must hold storages and views, not {type(each).__name__}")
         if each.nbytes:
             shape, strides = (each.shape, each.strides) if isinstance(each, _View) else ((), ())
-            found.append(footprint(stream, each.data_handle, each.nbytes // math.prod(shape), shape, strides))
+            found.append(access(stream, each.data_handle, each.nbytes // math.prod(shape), shape, strides))
         else:
             empty.add(each.data_handle)
     return found
 
 
-def declared_end(address: int, declared: list[Footprint]) -> int:
+def declared_end(address: int, declared: list[Access]) -> int:
     """The furthest end of what was declared around an address; 0 if nothing was."""
     return max((start + size for start, size, *_ in declared if start <= address < start + size), default=0)
 

@@ -15,15 +15,14 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from dnnl_mem.drivers.sim.accesses import Access, AccessLog, access, covers, meet
 from dnnl_mem.drivers.sim.clocks import Clock, Point, note_awaited
-from dnnl_mem.drivers.sim.footprints import Footprint, covers, footprint, meet
 from dnnl_mem.drivers.sim.queues import Work
 from dnnl_mem.drivers.sim.sites import Site, describe, find_site
-from dnnl_mem.drivers.sim.table import Table
 
 # Streams that were destroyed with nobody waiting for them would otherwise stay in every clock for ever.
 _CLOSED_STREAMS_KEPT = 64
@@ -53,24 +52,19 @@ class _Leases:
     def __init__(self) -> None:
         self.new: deque[tuple[int, int, int, _Alive]] = deque()
         """Anyone may append an address, a size and that number, with no lock. Most die before `sort`."""
-        self._sorted: Table[tuple[int, _Alive]] = Table(lambda _, lease: lease[1]() is not None)
+        self._sorted: AccessLog[tuple[int, _Alive]] = AccessLog(lambda _, lease: lease[1]() is not None)
 
     def sort(self) -> None:
         with contextlib.suppress(IndexError):
             for address, nbytes, before, alive in iter(self.new.popleft, None):
                 if alive() is not None:
-                    self._sorted.add(footprint(id(alive), address, nbytes), (before, alive))
+                    self._sorted.add(access(id(alive), address, nbytes), (before, alive))
 
     def began_before(self, address: int, number: int) -> bool:
         """Whether a lease that holds the address has lived since before that access."""
         if self.new:
             self.sort()
-        for key, (before, alive) in self._sorted.near(footprint(0, address, 1)):
-            if alive() is None:
-                self._sorted.discard(key)
-            elif before < number:
-                return True
-        return False
+        return any(before < number for _, (before, _) in self._sorted.needed_near(access(0, address, 1)))
 
 
 class History:
@@ -79,9 +73,8 @@ class History:
     def __init__(self) -> None:
         leases = _Leases()
         self.new_leases, self.sort_leases = leases.new, leases.sort
-        self._counts = partial(_counts, leases)
-        self.reads: Table[Work] = Table(self._counts)
-        self.writes: Table[Work] = Table(self._counts)
+        self.reads: AccessLog[Work] = AccessLog(partial(_can_race, leases))
+        self.writes: AccessLog[Work] = AccessLog(partial(_can_race, leases))
         self.latest = 0
         """The number of the last access."""
         self._tips: dict[Clock, None] = {}
@@ -89,14 +82,12 @@ class History:
         self._leader: Clock | None = None
         self.probed: dict[Clock, None] = {}
         """The streams of which a probe may have seen more than the host has awaited."""
-        self.wanted: dict[int, list[Footprint]] = {}
+        self.wanted: dict[int, list[Access]] = {}
         """For a thread that is reading memory with its gaps, the bytes that it will keep."""
         self._closed: deque[Clock] = deque()
         self._host = Clock(0)
 
-    def add(
-        self, work: Work, reads: Sequence[Footprint], writes: Sequence[Footprint], depth: int = 4
-    ) -> None:
+    def add(self, work: Work, reads: Sequence[Access], writes: Sequence[Access], depth: int = 4) -> None:
         """Note what new work touches, and raise `RaceError` if that races. `depth` is for `find_site`."""
         queue = work.queue
         clock = queue.clock
@@ -112,7 +103,7 @@ class History:
         if race is not None:
             raise RaceError(race)
 
-    def check_host(self, touched: Iterable[Footprint], writing: bool, site: Site) -> Race | None:
+    def check_host(self, touched: Iterable[Access], writing: bool, site: Site) -> Race | None:
         """The race of an access by the host. It is not noted, because all later work comes after it."""
         if self._takes_the_lead(self._host):
             return None
@@ -139,8 +130,8 @@ class History:
             clock.probed_point = None
         else:
             return
-        for table in (self.reads, self.writes):
-            for _, work in self._near(table, footprint(0, address, nbytes)):
+        for log in (self.reads, self.writes):
+            for _, work in log.needed_near(access(0, address, nbytes)):
                 point = work.queue.clock.probed_point
                 if point is not None and work.number <= point[1]:
                     note_awaited(point) if follower is None else follower.join(point)
@@ -166,18 +157,18 @@ class History:
         return True
 
     def _check(
-        self, clock: Clock, site: Site, reads: Sequence[Footprint], writes: Sequence[Footprint]
+        self, clock: Clock, site: Site, reads: Sequence[Access], writes: Sequence[Access]
     ) -> Race | None:
         """The race with the latest access, of those that this line has not been told of."""
         on_host, rivals = clock is self._host, []
-        pairs = [(each, True, table) for each in writes for table in (self.writes, self.reads)]
-        for mine, writing, table in pairs + [(each, False, self.writes) for each in reads]:
-            for theirs, other in self._near(table, mine):
+        pairs = [(each, True, log) for each in writes for log in (self.writes, self.reads)]
+        for mine, writing, log in pairs + [(each, False, self.writes) for each in reads]:
+            for theirs, other in log.needed_near(mine):
                 if not clock.follows(other.queue.clock, other.number) and meet(mine, theirs):
                     if other.reported != site:
-                        rivals.append((other, table is self.writes, writing))
+                        rivals.append((other, log is self.writes, writing))
                 if writing and not on_host and covers(mine, theirs):
-                    table.discard(theirs)
+                    log.discard(theirs)
         if not rivals:
             return None
         for other, _, _ in rivals:
@@ -191,15 +182,8 @@ class History:
             site,
         )
 
-    def _near(self, table: Table[Work], wanted: Footprint) -> Iterator[tuple[Footprint, Work]]:
-        for each, work in table.near(wanted):
-            if self._counts(each, work):
-                yield each, work
-            else:
-                table.discard(each)
 
-
-def _counts(leases: _Leases, touched: Footprint, work: Work) -> bool:
+def _can_race(leases: _Leases, touched: Access, work: Work) -> bool:
     """Whether a later access could race with this one."""
     clock = work.queue.clock
     number = work.number
