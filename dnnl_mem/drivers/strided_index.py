@@ -100,9 +100,7 @@ def _overlapping(
     wrapped = min(first, bisect_left(siblings, (high - pitch,))) if high > pitch else 0
     if shape and width > shape[-1]:
         # If the range has fewer runs than there are branches between them, look up each run.
-        axes = [
-            range(0, n * step, step) for n, step in zip(shape[:-1], strides, strict=False) if step % pitch
-        ]
+        axes = [range(0, shape[axis] * step, step) for axis, step in enumerate(strides[:-1]) if step % pitch]
         if math.prod(map(len, axes)) < last - first + wrapped:
             runs = ((address + sum(offsets), shape[-1], (), ()) for offsets in product(*axes))
             return list({each: None for run in runs for each in _overlapping(siblings, pitch, longest, run)})

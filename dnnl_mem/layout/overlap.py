@@ -1,4 +1,4 @@
-"""Whether two sets of elements share a byte. Every answer is exact, and no strided run is ever listed."""
+"""Whether two sets of elements share a byte. Every answer is exact, and is computed from strides."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _MOST_ROWS = 1024
 def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
     """Whether two elements share bytes, as broadcasting makes them."""
     elements: Array = ghost(1 << 62, itemsize, shape, strides)
-    # If two do, so do two that differ first on the same axis, one of them at index 0 of it.
+    # Shifting an overlapping pair keeps it overlapping. So on the first axis where their indices differ, one
+    # can be taken to have index 0, and on earlier axes both can.
     while elements.ndim and elements.size:
         if share_bytes(elements[:1], elements[1:]):
             return True
@@ -29,7 +30,7 @@ def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
 
 
 class ElementSet:
-    """The detail of a footprint: the elements of `table()`, or of only these `rows` of it."""
+    """The detail of a footprint: all elements of `table()`, or only those in the given `rows`."""
 
     __slots__ = ("_rows", "_table")
 
@@ -66,7 +67,7 @@ class ElementSet:
         return rows
 
     def _row_bounds(self, most: int) -> tuple[Array, int] | None:
-        """Each row's lowest address, and the bytes that a row spans; `None` for a table of over `most`."""
+        """Each row's lowest address, and a row's size. `None` for a whole table of more than `most` rows."""
         table = self._table()
         if self._rows is None and len(table) > most:
             return None
@@ -91,7 +92,7 @@ def _any_meet(starts: Array, length: int, other_starts: Array, other_length: int
 
 
 def _share_rows(table: Array, rows: Array | None, other: Array, other_rows: Array | None) -> bool:
-    """Halve the longer list of rows for as long as the parts of the tables that they span meet."""
+    """Whether the rows share a byte. While their spans overlap, the longer list is split in two."""
     if not share_bytes(_spanned(table, rows), _spanned(other, other_rows)):
         return False
     if _scattered(rows) < _scattered(other_rows):
@@ -107,5 +108,5 @@ def _spanned(table: Array, rows: Any) -> Array:
 
 
 def _scattered(rows: Array | None) -> int:
-    """The number of rows, or 0 if none is left out between them."""
+    """The number of rows, or 0 if they are consecutive."""
     return 0 if rows is None or rows[-1] - rows[0] < len(rows) else len(rows)

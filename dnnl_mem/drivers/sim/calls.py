@@ -1,4 +1,4 @@
-"""What makes a method a call into the simulated device."""
+"""The base class of the simulated driver's parts, and the decorator for their calls."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Part:
 def driver_call(name: str, *, releases: bool = False) -> Callable[[_Method], _Method]:
     """Make a method a driver call: locked, counted, open to `fail_next`, and with its misuse recorded.
 
-    A method that has queued a race raises `RaceError` last, and the warning comes once the lock is free.
+    A method whose work races raises `RaceError` after queueing it, which becomes a warning outside the lock.
     """
     CALLS.add(name)
 
@@ -72,7 +72,7 @@ def driver_call(name: str, *, releases: bool = False) -> Callable[[_Method], _Me
                     except BaseException:
                         self._memory.recount()
                         if releases and not device._inherited:
-                            # Ctrl-C cannot split a native call, and its caller will not make it again.
+                            # Ctrl-C cannot interrupt a real driver's call, so callers never retry a release.
                             with contextlib.suppress(MisuseError):
                                 method(self, *args, **kwargs)
                         raise

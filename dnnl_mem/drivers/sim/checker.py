@@ -1,4 +1,4 @@
-"""What the library tells the simulated device beside its driver calls. None of it counts in `calls`."""
+"""What the library tells the simulated device about leases and the host. These are not driver calls."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class SimChecker(Part, Checker):
             queue.site, queue.caller = find_site(1), threading.get_ident()
 
     def _poison(self, stream: int, address: int, nbytes: int) -> None:
-        """As early as the block's last lease allows, so that nobody has more to wait for."""
+        """Poison a reused block when the earlier work on it ends. This queues no work that others await."""
         device, memory = self.device, self._memory
         with device._lock:
             queue = device._queues.get(stream)

@@ -1,8 +1,8 @@
-"""Vector clocks: which of one stream's accesses come before another stream's, or the host's, next one.
+"""Vector clocks, which say whether an access is ordered before a later one on another stream or the host.
 
-- All work has a number, and a later one a greater. A stream's position is that of its last access.
-- The host's clock is spread over the streams, as `awaited`, so it needs no room for those that are gone.
-  Every later access, on any stream, comes after it.
+- Work is numbered in the order in which it is queued. A stream's position is the number of its last access.
+- The host has no clock of its own. Each stream notes how far the host has `awaited` it, so nothing is kept
+  for streams that are gone. Whatever the host has awaited comes before all later work on every stream.
 - `seen` is replaced and never changed, so a point may share it. It leaves out what the host has awaited.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 
 class Clock:
-    """One stream's place in the order."""
+    """One stream's vector clock."""
 
     __slots__ = ("awaited", "handle", "position", "probed", "probed_point", "seen")
 
@@ -22,15 +22,15 @@ class Clock:
         self.awaited = 0
         """The position that the program has waited for."""
         self.probed = 0
-        """The position that the library has seen pass, which the program cannot count on."""
+        """The position that a probe has found complete. Unlike a wait, that gives the program no order."""
         self.probed_point: Point | None = None
-        """The latest point of this very stream that a probe saw pass."""
+        """The latest point that a probe of this stream itself has found complete."""
 
     def now(self) -> Point:
         return self, self.position, self.seen
 
     def follows(self, other: Clock, number: int) -> bool:
-        """Whether this stream's next access comes after that access of another."""
+        """Whether this stream's next access is ordered after access `number` of the other."""
         return other is self or number <= other.awaited or number <= self.seen.get(other, 0)
 
     def join(self, point: Point) -> None:
@@ -42,7 +42,7 @@ class Clock:
             for clock, number in (*theirs.items(), (leader, position)):
                 if clock is not self and number > clock.awaited and number > joined.get(clock, 0):
                     joined[clock] = number
-            if self.seen is mine:  # Or a finalizer has joined another point meanwhile.
+            if self.seen is mine:  # Otherwise a finalizer has changed it, and we start again.
                 self.seen = joined
                 return
 

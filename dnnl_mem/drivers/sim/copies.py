@@ -1,4 +1,4 @@
-"""Copies and fills on the simulated device: checked when queued, and on the host again when they run.
+"""Copies and fills. Their memory is checked when they are queued, and host memory again when they run.
 
 A strided or two-dimensional one counts, and can be made to fail, as a `"copy"` or a `"fill"`.
 """
@@ -59,7 +59,7 @@ class SimCopy2d(Part, Copy2d):
 
 
 def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, direction: Direction | None) -> None:
-    """A kernel has no `direction`, and cannot touch pageable memory."""
+    """Queue a copy. `direction` is `None` for a kernel, which cannot touch pageable memory."""
     queue, memory, device = part._queue(stream), part._memory, part.device
     run, shape, dst_strides, src_strides = walk
     written, read = (
@@ -73,7 +73,7 @@ def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, directi
         if _UNKNOWN in (dst_kind, src_kind):
             raise MisuseError(f"a kernel cannot copy from {src:#x} to {dst:#x}, because one is pageable")
         direction = actual
-    # Shared memory is at home on both sides: an array that maps it is passed as any host array is.
+    # Shared memory may be called host memory, because an array that maps it is passed like any host array.
     either = 2 * (src_kind is _SHARED) + (dst_kind is _SHARED)
     if direction | either != actual:
         raise MisuseError(f"a {actual.name} copy was called {Direction(direction).name}")

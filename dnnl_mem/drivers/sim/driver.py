@@ -21,7 +21,7 @@ from dnnl_mem.drivers.sim.queues import Event, MisuseError, Queue, Work, finish
 from dnnl_mem.errors import DriverError, InvalidArgumentError
 
 Target = tuple[Work | None, Point]
-"""What a wait needs to end, and what the host then comes after."""
+"""The work that a wait needs to finish, and the point that the host is then ordered after."""
 
 
 class _VirtualMemory(Part, VirtualMemory):
@@ -102,7 +102,7 @@ class _Ipc(Part, Ipc):
 
 
 class SimDriver(Part, Driver):
-    """One engine's way into a simulated device, which has a single context."""
+    """One engine's driver for a simulated device, which has a single context."""
 
     def __init__(self, device: SimulatedDevice) -> None:
         super().__init__(Connection(device))

@@ -34,8 +34,8 @@ class _View(Protocol):
     def strides(self) -> tuple[int, ...]: ...
 
 
-def footprints(name: str, operands: Iterable[Operand], stream: int, empty: set[int]) -> list[Access]:
-    """Operands with no bytes have none, and their addresses are added to `empty`."""
+def accesses_of(name: str, operands: Iterable[Operand], stream: int, empty: set[int]) -> list[Access]:
+    """The accesses of a kernel's operands. An empty operand has none, and its address is added to `empty`."""
     if isinstance(operands, Operand) or not isinstance(operands, Iterable):
         raise TypeError(f"{name} must be a list of storages and views, not {type(operands).__name__}")
     found = []
@@ -50,13 +50,16 @@ def footprints(name: str, operands: Iterable[Operand], stream: int, empty: set[i
     return found
 
 
+footprints = accesses_of
+
+
 def declared_end(address: int, declared: list[Access]) -> int:
-    """The furthest end of what was declared around an address; 0 if nothing was."""
+    """The furthest end of the declared accesses that include an address, or 0 if none does."""
     return max((start + size for start, size, *_ in declared if start <= address < start + size), default=0)
 
 
 def argument(area: Area, address: int, end: int) -> NDArray[np.uint8]:
-    """The bytes from `address` up to `end`, or if that is 0, as far as they go."""
+    """The bytes from `address` up to `end`, or if that is 0, to the end of the memory there."""
     nbytes = min(end - address, area.reach(address)) if end else area.reach(address)
     array = host_memory.as_array(address & HOST_BITS, nbytes, owner=area.owner)
     return _bounded(array) if end else array
@@ -108,7 +111,7 @@ class _Bounded(np.ndarray[Any, Any]):
             axis += _axes_taken(part)
 
     def _overruns(self, part: slice, extent: int) -> bool:
-        """Whether the slice would pick other elements of a longer axis, by a bound that is too high."""
+        """Whether a bound is past the end, so that the slice would pick other elements of a longer axis."""
         highest = max(part.start or 0, part.stop or 0)
         whole = self.whole
         if highest < extent or whole is None or (whole.size and not np.may_share_memory(self, whole)):

@@ -2,8 +2,8 @@
 
 - Every byte lives in host memory. A device address is that host address plus the device's own high bits,
   which make it unreadable from the host and different from any other device's.
-- `ranges` and `pages` are the truth, and each change to them is one step. `used` follows from them, so
-  `recount` repairs whatever an interrupt left behind.
+- `ranges` and `pages` record what is allocated, and Ctrl-C cannot split a change to either. `used` is derived
+  from them, so `recount` can repair it after an interrupt.
 - Memory remembers the last work on each queue that touches it, and cannot be released before that ends.
 """
 
@@ -73,7 +73,7 @@ class Page:
         """The offset from which no pool has yet handed out a byte."""
         self.address = 0
         self.slots: dict[int, Page] = {}
-        """Those of the reservation in which it was last mapped, at `address`."""
+        """The slots of the reservation in which it was last mapped, at `address`."""
 
     @property
     def is_mapped(self) -> bool:
@@ -81,7 +81,7 @@ class Page:
 
 
 class Area(AddressRange):
-    """A range that the device knows."""
+    """An allocation, import, registration or reservation of the device."""
 
     __slots__ = ("kind", "leased", "read_only", "role", "slots", "uses")
 
@@ -91,7 +91,7 @@ class Area(AddressRange):
         self.role = role
         self.read_only = False
         self.leased = 0
-        """As for a page."""
+        """The offset from which no pool has yet handed out a byte."""
         self.uses = Uses()
         self.slots: dict[int, Page] = {}
         """In a reservation, the page behind each mapped multiple of `PAGE_SIZE`."""
@@ -124,7 +124,7 @@ class Memory:
         self.used = dict.fromkeys(KINDS, 0)
         self.peak = dict.fromkeys(KINDS, 0)
         self.just_poisoned: tuple[int, int] | None = None
-        """A range of device memory that holds poison, until work is queued or a page is mapped."""
+        """The device memory that was poisoned last, until work is queued or a page is mapped."""
         self._quarantine: deque[Area] = deque()
         self._quarantined = 0
 
@@ -192,13 +192,13 @@ class Memory:
         if role is Role.SEGMENT and self.poison:
             ctypes.memset(area.base & HOST_BITS, FREED, area.nbytes)
         if role is Role.SEGMENT and area.nbytes < _QUARANTINE_BYTES:
-            self._detain(area)
+            self._put_in_quarantine(area)
         else:
             self.ranges.remove(area)
         if role in _COUNTED:
             self.count(area.kind, -area.nbytes)
 
-    def _detain(self, area: Area) -> None:
+    def _put_in_quarantine(self, area: Area) -> None:
         """Keep freed addresses out of use for a while, so that a late use of them is recognised."""
         area.role = Role.FREED
         self._quarantine.append(area)
@@ -209,7 +209,7 @@ class Memory:
             self.ranges.remove(oldest)
 
     def note_leased(self, address: int, nbytes: int) -> bool:
-        """A pool hands out this range. Return whether any of it may have lost its first poison."""
+        """Note that a pool hands out this range. Return whether any of it may have been handed out before."""
         area, end = self.ranges.find(address), address + nbytes
         assert area is not None
         if area.role is not _RESERVATION:
@@ -229,7 +229,7 @@ class Memory:
         self.note_poisoned(address, nbytes)
 
     def note_poisoned(self, address: int, nbytes: int) -> None:
-        if address > HOST_BITS:  # The host writes to other memory unseen.
+        if address > HOST_BITS:  # We would not notice if the host overwrote any other kind of memory.
             self.just_poisoned = address, nbytes
 
     def scribble_if_live(self, address: int, nbytes: int) -> None:
@@ -276,7 +276,7 @@ class Memory:
     def _locate_foreign(
         self, area: Area | None, address: int, end: int, writing: bool
     ) -> tuple[Kind, Sequence[Uses]]:
-        """The user's own host memory, in which pinned and pageable stretches may alternate."""
+        """`locate` for the user's own host memory, in which pinned and pageable stretches may alternate."""
         if not host_memory.is_mapped(address, end - address):
             raise MisuseError(f"{end - address} bytes at {address:#x} are outside all live memory")
         uses, pinned = [], 0

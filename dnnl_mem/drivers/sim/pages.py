@@ -35,9 +35,9 @@ class Pager:
         self._opened: MemoryFile | None = None
         self._end = 0
         self._holes: defaultdict[int, list[int]] = defaultdict(list)
-        """The offsets of destroyed pages, by size, for sandboxed kernels that cannot discard them.
+        """The offsets of destroyed pages, by size. They are reused because some sandboxes never free them.
 
-        The lowest is taken first. Neighbours then merge into one mapping, of which Linux allows only 65,530.
+        The lowest is reused first, so that neighbours merge into one mapping. Linux allows only 65,530.
         """
 
     @property

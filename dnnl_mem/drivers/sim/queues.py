@@ -1,10 +1,10 @@
-"""Streams and events whose work runs as late as it may.
+"""Streams and events, whose work runs as late as possible.
 
 - Work runs only inside `finish`, in order, and only if the work waited for depends on it.
-- `Work.done` is the one truth about progress. Removing finished work from its queue is tidying, which
-  anyone may repeat or leave undone.
-- Work runs without the device's lock, claimed by one caller, so a slow kernel stalls only its stream.
-- A blocked wait sleeps and looks again. It holds nothing, so an interrupt has nothing to undo.
+- Only `Work.done` says whether work has ended. Finished work may linger in its queue, and removing it twice
+  is harmless.
+- Work runs without the device's lock, on one thread, so a slow kernel stalls only its own stream.
+- A blocked wait polls. It holds no lock, so an interrupt leaves nothing to undo.
 """
 
 from __future__ import annotations
@@ -32,18 +32,18 @@ class Work:
     __slots__ = (
         "action",
         "after",
-        "claim",
         "done",
         "epilogue",
         "leased",
         "number",
         "queue",
         "reported",
+        "runner",
         "site",
     )
 
     site: Site
-    """Who queued it, if it is in the history."""
+    """The user's call that queued it. Only work in the history has one."""
 
     def __init__(self, queue: Queue, action: Callable[[], object] | None, after: Work | None) -> None:
         self.queue = queue
@@ -52,18 +52,18 @@ class Work:
         self.done = False
         self.number = next(_numbers)
         self.epilogue: dict[object, Callable[[], object]] | None = None
-        """What happens between the action and the end of the work, at no cost to whoever waits for it."""
+        """Steps that run after the action and before the work is done, such as poisoning its memory."""
         self.leased = True
-        """Whether it is a use of the memory's lease, and does not only prepare it."""
+        """False for a pool's zeroing, which prepares memory for a lease and is not a use of it."""
         self.reported: object = None
-        """The site that was last warned of it, so that a call in many pieces or streams warns once."""
-        self.claim: dict[None, list[int]] = {}
-        """Holds the runner's thread, under one key: `setdefault` tests and sets it in one step."""
+        """The last site that was warned of a race with it, so that a call made in pieces warns only once."""
+        self.runner: dict[None, list[int]] = {}
+        """The thread that is running it. It is in a dict because `setdefault` tests and sets in one step."""
 
     def run(self, caller: list[int]) -> bool:
         """Run the action, unless someone else is doing so. Interrupted work stays queued."""
         try:
-            if self.claim.setdefault(None, caller) is not caller:
+            if self.runner.setdefault(None, caller) is not caller:
                 return self.done
             action = self.action
             if action is not None and not self.done:
@@ -73,8 +73,8 @@ class Work:
             self.retire()
             raise
         finally:
-            if not self.done and self.claim.get(None) is caller:
-                self.claim.clear()
+            if not self.done and self.runner.get(None) is caller:
+                self.runner.clear()
         return True
 
     def conclude(self) -> None:
@@ -101,7 +101,7 @@ class Queue:
     def __init__(self, handle: int) -> None:
         self.clock = Clock(handle)
         self.opaque: Work | None = None
-        """The newest work that may stand for any access: a wait, or a kernel that declared too little."""
+        """The newest work whose accesses are unknown: a wait, or a kernel that did not declare them all."""
         self.site: Site | None = None
         """The user's call that one of the library's own streams is serving."""
         self.caller = 0
@@ -129,13 +129,13 @@ class Queue:
 
 
 class Event:
-    """A point in a queue. A timing one is work too, so it notes the time at which the queue reaches it."""
+    """A point in a queue. A timing event also queues work, which notes when the queue reaches it."""
 
     __slots__ = ("handle", "point", "seconds", "timing", "work")
 
     def __init__(self, handle: int, queue: Queue, timing: bool) -> None:
         self.handle = handle
-        """The one that `record` returned. An adoption has another."""
+        """The handle that `record` returned. Adopting the event gives it a second one."""
         self.point = queue.clock.now()
         self.timing = timing
         self.seconds: float | None = None
@@ -155,7 +155,7 @@ def _advance(target: Work, caller: list[int]) -> Work | None:
         except IndexError:
             work = goal
         after = work.after
-        # Asked after `work` was read: while the goal is pending, the head of its queue is not past it.
+        # This is tested after reading `work`, so if the goal is still pending, `work` is not behind it.
         if goal.done:
             goals.pop()
         elif work.done:
@@ -176,7 +176,7 @@ def finish(target: Work, timeout: float | None) -> bool:
     while (obstacle := _advance(target, caller)) is not None:
         if deadline is not None and time.monotonic() >= deadline:
             return False
-        if obstacle.claim.get(None) == caller and not obstacle.done:
+        if obstacle.runner.get(None) == caller and not obstacle.done:
             raise MisuseError("a kernel or finalizer waits for the work that it interrupted")
         time.sleep(_NAP)
     return True

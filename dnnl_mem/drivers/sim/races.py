@@ -1,13 +1,14 @@
 """Finding races: each access is checked, as it is queued, against those that are not ordered before it.
 
-- The verdict follows from the program's order. It never asks whether work has run.
-- A probe is no wait, and orders nothing, with the two exceptions that the library builds on it. Memory may
-  change hands once a probe has seen its work end, so such an access counts only while a lease that it was
-  made under lives. And a wait for all work on some memory skips what a probe has seen end; see `rely`.
-  A stream's wait for a block's earlier use counts as a probe, and a pool's zeroing as an earlier use.
-- An access is dropped once the host has awaited it, or a later write has covered it: whatever would have
+- Whether two accesses race depends only on the order that the program gave them, never on whether they ran.
+- A probe is the library's own query of a stream, and orders nothing, with two exceptions. First, a pool may
+  reuse memory once a probe has found its work complete. So after that an access can race only while the
+  lease that it was made under lives. Second, a wait for all work on some memory skips the streams that a
+  probe has found complete; see `rely`.
+- A stream's wait for a block's earlier use counts as a probe, and a pool's zeroing as an earlier use.
+- An access is forgotten once the host has awaited it, or a later write has covered it. Whatever would have
   raced with it then races with that write.
-- While one stream comes after every access of the others, its own are only noted, and not looked up.
+- A stream that is ordered after all other streams' accesses cannot race, so its own are logged unchecked.
 - Callers hold the device's lock. A finalizer or Ctrl-C between two lines can hide a race, but not make one.
 """
 
@@ -51,7 +52,7 @@ class _Leases:
 
     def __init__(self) -> None:
         self.new: deque[tuple[int, int, int, _Alive]] = deque()
-        """Anyone may append an address, a size and that number, with no lock. Most die before `sort`."""
+        """Each new lease's address, size, number and weak reference. Appending needs no lock."""
         self._sorted: AccessLog[tuple[int, _Alive]] = AccessLog(lambda _, lease: lease[1]() is not None)
 
     def sort(self) -> None:
@@ -78,12 +79,12 @@ class History:
         self.latest = 0
         """The number of the last access."""
         self._tips: dict[Clock, None] = {}
-        """Whoever comes after the last access of each of these streams comes after all accesses."""
+        """Work that is ordered after the last access of each of these streams is ordered after all."""
         self._leader: Clock | None = None
         self.probed: dict[Clock, None] = {}
-        """The streams of which a probe may have seen more than the host has awaited."""
+        """The streams on which a probe may have found more work complete than the host has awaited."""
         self.wanted: dict[int, list[Access]] = {}
-        """For a thread that is reading memory with its gaps, the bytes that it will keep."""
+        """By thread, the bytes that a strided download will keep, when it also reads the gaps between."""
         self._closed: deque[Clock] = deque()
         self._host = Clock(0)
 
@@ -104,7 +105,7 @@ class History:
             raise RaceError(race)
 
     def check_host(self, touched: Iterable[Access], writing: bool, site: Site) -> Race | None:
-        """The race of an access by the host. It is not noted, because all later work comes after it."""
+        """Check an access by the host. It is not logged, because no later work can race with it."""
         if self._takes_the_lead(self._host):
             return None
         reads, writes = ([], [*touched]) if writing else ([*touched], [])
@@ -119,8 +120,8 @@ class History:
             self.probed[leader] = None
 
     def rely(self, address: int, nbytes: int, follower: Clock | None) -> None:
-        """Order the host, or a stream, after the probes that saw work on these bytes end."""
-        # Usually the host has awaited all that since, and there is nothing to look up.
+        """Order the host, or a stream, after the work on these bytes that probes have found complete."""
+        # Usually the host has since awaited all that was probed, and there is nothing to look up.
         probed = self.probed
         while probed:
             clock, _ = probed.popitem()
@@ -137,7 +138,7 @@ class History:
                     note_awaited(point) if follower is None else follower.join(point)
 
     def close(self, clock: Clock) -> None:
-        """A stream has been destroyed."""
+        """Note that a stream has been destroyed."""
         self._closed.append(clock)
         if len(self._closed) > _CLOSED_STREAMS_KEPT:
             oldest = self._closed.popleft()
@@ -146,6 +147,7 @@ class History:
             self.probed.pop(oldest, None)
 
     def _takes_the_lead(self, clock: Clock) -> bool:
+        """Whether the clock is ordered after every access so far. If so, it becomes `_leader`."""
         self._leader, tips = None, self._tips
         while tips:
             other, _ = tips.popitem()
@@ -159,7 +161,7 @@ class History:
     def _check(
         self, clock: Clock, site: Site, reads: Sequence[Access], writes: Sequence[Access]
     ) -> Race | None:
-        """The race with the latest access, of those that this line has not been told of."""
+        """Return the race with the latest conflicting access that this site has not been warned about."""
         on_host, rivals = clock is self._host, []
         pairs = [(each, True, log) for each in writes for log in (self.writes, self.reads)]
         for mine, writing, log in pairs + [(each, False, self.writes) for each in reads]:
@@ -197,7 +199,7 @@ def _verb(writing: bool) -> str:
 
 
 def _remedy(site: Site) -> str:
-    """Other calls choose their streams, which may be ones that the user cannot name."""
+    """The advice for a race. Outside `Stream` and the device, a call may use streams the user cannot name."""
     if site[0].co_qualname.startswith(("Stream.", "SimulatedDevice.")):
         return "make the later stream wait_for the earlier"
     return (

@@ -6,11 +6,11 @@ import sys
 from types import CodeType
 
 Site = tuple[CodeType, CodeType, int, str]
-"""The function of ours that the user called; and the user's code, line and module. It keeps no frame."""
+"""Our function that the user called, and the user's code, line and module. It keeps no frame alive."""
 
 
 class _Ours(dict[str, bool]):
-    """By the name of a module, whether its frames are the library's, or only pass a call on to it."""
+    """By a module's name, whether to skip its frames when looking for the user's call."""
 
     def __missing__(self, name: str) -> bool:
         self[name] = ours = str(name).partition(".")[0] in ("dnnl_mem", "contextlib")
@@ -21,7 +21,7 @@ _ours = _Ours()
 
 
 def find_site(depth: int) -> Site:
-    """The nearest call into the package. `depth` frames, from the caller's on, are known to be ours."""
+    """The innermost call from the user into the package. The search skips `depth` frames, which are ours."""
     entry = sys._getframe(depth)
     while (frame := entry.f_back) is not None:
         if not _ours[module := frame.f_globals.get("__name__", "")]:
