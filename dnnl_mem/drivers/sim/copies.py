@@ -1,4 +1,4 @@
-"""Copies and fills on the simulated device: checked when queued, and on the host again when they run.
+"""Copies and fills. Their memory is checked when they are queued, and host memory again when they run.
 
 A strided or two-dimensional one counts, and can be made to fail, as a `"copy"` or a `"fill"`.
 """
@@ -12,8 +12,8 @@ import threading
 from dnnl_mem.drivers import host_walks
 from dnnl_mem.drivers.base import Direction, Kind, Walk
 from dnnl_mem.drivers.groups import Copy2d, StridedKernel
+from dnnl_mem.drivers.sim.accesses import access
 from dnnl_mem.drivers.sim.calls import Part, driver_call
-from dnnl_mem.drivers.sim.footprints import footprint
 from dnnl_mem.drivers.sim.memory import HOST_BITS
 from dnnl_mem.drivers.sim.queues import MisuseError
 
@@ -59,12 +59,12 @@ class SimCopy2d(Part, Copy2d):
 
 
 def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, direction: Direction | None) -> None:
-    """A kernel has no `direction`, and cannot touch pageable memory."""
+    """Queue a copy. `direction` is `None` for a kernel, which cannot touch pageable memory."""
     queue, memory, device = part._queue(stream), part._memory, part.device
     run, shape, dst_strides, src_strides = walk
     written, read = (
-        footprint(stream, dst, run, shape, dst_strides),
-        footprint(stream, src, run, shape, src_strides),
+        access(stream, dst, run, shape, dst_strides),
+        access(stream, src, run, shape, src_strides),
     )
     dst_kind, dst_uses = memory.locate(written[0], written[1], True)
     src_kind, src_uses = memory.locate(read[0], read[1], False)
@@ -73,7 +73,7 @@ def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, directi
         if _UNKNOWN in (dst_kind, src_kind):
             raise MisuseError(f"a kernel cannot copy from {src:#x} to {dst:#x}, because one is pageable")
         direction = actual
-    # Shared memory is at home on both sides: an array that maps it is passed as any host array is.
+    # Shared memory may be called host memory, because an array that maps it is passed like any host array.
     either = 2 * (src_kind is _SHARED) + (dst_kind is _SHARED)
     if direction | either != actual:
         raise MisuseError(f"a {actual.name} copy was called {Direction(direction).name}")
@@ -98,13 +98,13 @@ def queue_copy(part: Part, stream: int, dst: int, src: int, walk: _Walk, directi
         device.bytes_to_host += math.prod(shape) * run
     reads, history = [read], part._history
     if history.wanted and (wanted := history.wanted.get(queue.caller or threading.get_ident())):
-        reads = [(each[0], each[1], stream, each[3], each[4]) for each in wanted]
+        reads = [(*each[:4], stream) for each in wanted]
     history.add(work, reads, (written,))
 
 
 def queue_fill(part: Part, stream: int, address: int, pattern: bytes, walk: _Walk) -> None:
     queue, memory = part._queue(stream), part._memory
-    written = footprint(stream, address, walk[0], walk[1], walk[2])
+    written = access(stream, address, walk[0], walk[1], walk[2])
     kind, touched = memory.locate(written[0], written[1], True)
     if kind is _UNKNOWN:
         raise MisuseError(f"the bytes at {address:#x} are pageable, so the device cannot fill them")
