@@ -102,9 +102,9 @@ if not _typing.TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
 
-        from dnnl_mem.drivers import importing
+        from dnnl_mem import _os
 
-        with importing.lock:
+        with _os.import_lock:
             module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
         value = globals()[name] = getattr(module, name) if name in _MODULES else module
         return value

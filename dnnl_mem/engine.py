@@ -16,7 +16,7 @@ from dnnl_mem import _checks, _os
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core.handles import EngineHandle, queue_of
 from dnnl_mem.core.state import Core
-from dnnl_mem.drivers import importing, registry
+from dnnl_mem.drivers import registry
 from dnnl_mem.drivers.base import DeviceInfo, Driver, Kind, NativeHandles, Unique
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.exchange import dlpack, frameworks
@@ -29,11 +29,12 @@ from dnnl_mem.pool.pools import Observer, Pools
 from dnnl_mem.pool.report import BlockInfo, CallSites, Stats
 from dnnl_mem.pool.state import PoolState, Shortcuts, pool_of
 from dnnl_mem.pool.tracing import Timeline
-from dnnl_mem.runtime import backlog, ordering
+from dnnl_mem.runtime import access, backlog
 from dnnl_mem.runtime.lease import Span
 from dnnl_mem.storage import MemoryStorage, bind
 from dnnl_mem.stream import Stream
-from dnnl_mem.transfer.mover import Mover
+from dnnl_mem.transfer.ends import host_array
+from dnnl_mem.transfer.router import Router
 from dnnl_mem.view import TensorView, view_of
 
 if TYPE_CHECKING:
@@ -212,7 +213,7 @@ class Engine(EngineHandle, Unique):
             key = (asked.value, stream is None or queue, pool is None or state, alignment)
             outlet = state.outlet(span[0].origin.kind, queue)
             self._shortcuts[asked.value if key[1:] == (True, True, 0) else key] = outlet
-            if state.door.is_shut:
+            if state.sleep.asleep:
                 self._shortcuts.clear()
         return bind(self, span)
 
@@ -299,9 +300,9 @@ class Engine(EngineHandle, Unique):
         dtype = dtypes.native(dtypes.checked(source.dtype))
         core = self._open_core()
         queue = core.service if stream is None else queue_of(core, stream)
-        queue.refuse_capture("copy from a host array")
+        access.check_can_wait(queue, "copy from a host array")
         view = self.empty(source.shape, dtype, kind, stream=stream, pool=pool, tag=tag)
-        core.addresses.wait_for_array(source, core.mover.upload, queue, view._region, source)
+        core.router.move(queue, view._region, host_array(source))
         return view
 
     def from_dlpack(self, x: dlpack.Producer | CapsuleType, *, stream: Stream | None = None) -> TensorView:
@@ -332,7 +333,7 @@ class Engine(EngineHandle, Unique):
         `progress(done, total)` gets bytes, on the calling thread. A faulty, unclear or changing checkpoint
         raises `InvalidArgumentError`; if that shows half-way, the views of `into` are left partly written.
         """
-        with importing.lock:
+        with _os.import_lock:
             from dnnl_mem.checkpoint import loading
 
         core = self._open_core()
@@ -350,7 +351,7 @@ class Engine(EngineHandle, Unique):
 
     def open_ipc(self, handle: IpcHandle) -> MemoryStorage:
         """A storage over the memory that another process exported, valid for as long as it is referenced."""
-        with importing.lock:
+        with _os.import_lock:
             from dnnl_mem.ipc.importing import open_handle
 
         return bind(self, open_handle(self._open_core(), handle))
@@ -379,7 +380,7 @@ class Engine(EngineHandle, Unique):
         backlog.reap()
         heaps, resolved = core.pools.heaps(), core.default_pool.resolve_for_stats(asked)
         if resolved is Kind.HOST:
-            return report.stats(heaps, self._total, resolved, staging=core.mover.staging.reserved)
+            return report.stats(heaps, self._total, resolved, staging=core.router.staging.reserved)
         return report.stats(heaps, self._total, resolved, available=core.free_memory())
 
     def snapshot(self) -> list[BlockInfo]:
@@ -387,7 +388,8 @@ class Engine(EngineHandle, Unique):
         if (core := self._core()) is None:
             return []
         core.context.check_process()
-        holders = [*self._map_manager._open(), *core.holders, *ordering.graph_holders()]
+        holders = [(each.lease, each.role) for each in (*self._map_manager._open(), *core.holders)]
+        holders += [(lease, "graph") for lease in access.held_by_graphs()]
         return report.snapshot(core.pools.heaps(), holders)
 
     def track_call_sites(self, enabled: bool = True) -> None:
@@ -399,7 +401,7 @@ class Engine(EngineHandle, Unique):
     @contextlib.contextmanager
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Record allocations and frees for the length of a `with` block, into a file that Perfetto opens."""
-        pools, staging = self._open_core().pools, self._open_core().mover.staging
+        pools, staging = self._open_core().pools, self._open_core().router.staging
         with open(os.path.expanduser(path), "w", encoding="utf-8", errors="backslashreplace") as file:
             timeline = Timeline(self.info.name, pools.total, staging.ledger)
             pools.introduce(timeline)
@@ -452,7 +454,7 @@ class Engine(EngineHandle, Unique):
         self._map_manager = MapManager._of(core)
         self._service = lambda: None
         self._shortcuts = core.pools.shortcuts
-        self._shut_down = core.context.finalize(self, _shut_down, core.pools, core.mover)
+        self._shut_down = core.context.finalize(self, _shut_down, core.pools, core.router)
         _os.watch_forks(self)
 
     def _bind(self, span: Span) -> MemoryStorage:
@@ -502,8 +504,8 @@ class Engine(EngineHandle, Unique):
         self._shortcuts.clear()
 
 
-def _shut_down(pools: Pools, mover: Mover) -> None:
+def _shut_down(pools: Pools, router: Router) -> None:
     pools.context.engine_closed = True
     pools.shut_down()
-    mover.staging.retire()
-    mover.pipeline.stop()
+    router.staging.retire()
+    router.scheduler.stop()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 import attrs
 
 from dnnl_mem import _checks
+from dnnl_mem._caller import warn
 from dnnl_mem.core import sleeping
 from dnnl_mem.core.handles import open_core
 from dnnl_mem.drivers.base import Kind, Unique
@@ -88,7 +88,7 @@ class Pool(Unique):
 
     @property
     def asleep(self) -> bool:
-        return self._state.door.is_shut
+        return self._state.sleep.asleep
 
     def stats(self, kind: str = "device") -> Stats:
         """The totals of this pool alone. Does not block."""
@@ -117,11 +117,9 @@ class Pool(Unique):
         keep, state = _checks.flag(keep, "keep"), self._state
         state.context.check_process()
         if held := sleeping.sleep(self._engine._core(), state, keep):
-            warnings.warn(
+            warn(
                 f"{state.name} is asleep but still holds {held} bytes, which it took as segments when the "
-                "device or its limit was too short for pages; they go back when their blocks are dropped",
-                RuntimeWarning,
-                stacklevel=2,
+                "device or its limit was too short for pages; they go back when their blocks are dropped"
             )
 
     def wake(self) -> None:

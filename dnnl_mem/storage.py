@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dnnl_mem import _checks
+from dnnl_mem import _checks, _os
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core import copying, growing
 from dnnl_mem.core.handles import queue_of
-from dnnl_mem.core.state import Core, check_alive, core_of
-from dnnl_mem.drivers import importing
+from dnnl_mem.core.state import core_of
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, MapError
 from dnnl_mem.exchange import handover
@@ -26,8 +25,8 @@ from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import Mapping
-from dnnl_mem.runtime import ordering
-from dnnl_mem.runtime.lease import Lease, Span, check_awake
+from dnnl_mem.runtime import access as gate
+from dnnl_mem.runtime.lease import Lease, Span
 from dnnl_mem.view import TensorView, view_of
 
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ class MemoryStorage(Exchangeable):
 
         The copy is queued on this storage's stream, after the work on it so far, and does not block.
         """
-        return self._sibling(copying.duplicate(self._engine, *self._locate()))
+        return self._sibling(copying.duplicate(self._engine._open_core(), self._region).span())
 
     def grow(self, nbytes: int) -> None:
         """Grow to `nbytes` in all, up to the `max_nbytes` that it was allocated with. It never shrinks.
@@ -148,7 +147,7 @@ class MemoryStorage(Exchangeable):
         origin = lease.origin
         moved = origin.has_moved()
         if not moved:
-            check_alive(lease)
+            lease.check_alive()
         if moved or not (address and lease.block.contains(address, max(nbytes, 1))):
             self._span = core.addresses.wrap(address, nbytes, owner, vouched=False, tensor=owner)
         elif owner is not None and not origin.pooled:
@@ -189,7 +188,9 @@ class MemoryStorage(Exchangeable):
             self._refuse()
         resolved = dtypes.resolve(dtype)
         extents = _checks.shape(shape, resolved.itemsize, span[2])
-        return self._engine._map_manager._map(span, resolved, extents, access, stream, after)
+        return self._engine._map_manager._map(
+            Region.of_bytes(span), span, resolved, extents, access, stream, after
+        )
 
     def view(
         self,
@@ -229,8 +230,7 @@ class MemoryStorage(Exchangeable):
         stream has finished with it. Does not block.
         """
         lease = self._bound()[0]
-        check_awake(lease)
-        ordering.declare(queue_of(core_of(lease), stream), lease)
+        gate.declare(queue_of(core_of(lease), stream), lease)
 
     def give_to_allocator(self) -> None:
         """Declare that a framework's allocator divides this allocation, and uses its parts on any stream.
@@ -239,10 +239,10 @@ class MemoryStorage(Exchangeable):
         allocator has it, and after its drop the memory is reused only once the whole device has been idle.
         From now on, wrapping or importing a part borrows it from the tensor that lies there.
         """
-        core, region = self._locate()
-        handover.to_framework_pool(core, region.lease)
-        region.lease.block.mark_noted()
-        region.lease.block.suballocated = True
+        lease = self._bound()[0]
+        handover.to_framework_pool(core_of(lease), lease)
+        lease.block.mark_noted()
+        lease.block.suballocated = True
 
     def keep_during_sleep(self, ranges: Callable[[], list[tuple[int, int]]]) -> None:
         """Have even `Pool.sleep(keep=False)` save some of this allocation's bytes. Does not block.
@@ -262,7 +262,7 @@ class MemoryStorage(Exchangeable):
         The memory must come from `allocate(shareable=True)`. The handle keeps nothing alive: hold the
         storage until it has been opened. Blocks until all work on the memory has ended.
         """
-        with importing.lock:
+        with _os.import_lock:
             from dnnl_mem.ipc.exporting import export
 
         return export(self._bound())
@@ -301,17 +301,15 @@ class MemoryStorage(Exchangeable):
         span = self._span
         if span is None:
             self._refuse()
-        check_alive(span[0])
+        span[0].check_alive()
         return span
 
     def _refuse(self) -> NoReturn:
         raise InvalidArgumentError("this storage is closed; keep it open, or keep a clone()")
 
-    def _locate(self) -> tuple[Core, Region]:
-        span = self._span
-        if span is None:
-            self._refuse()
-        return core_of(span[0]), Region.of_bytes(span)
+    @property
+    def _region(self) -> Region:
+        return Region.of_bytes(self._span or self._refuse())
 
     def _sibling(self, span: Span) -> MemoryStorage:
         return bind(self._engine, span)

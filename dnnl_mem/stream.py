@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, Self
 
-import numpy as np
-
 from dnnl_mem import _checks
-from dnnl_mem.core import copying, filling
+from dnnl_mem.core import copying
 from dnnl_mem.core.handles import EventHandle, Operand, StreamHandle, open_core, require_same_engine
-from dnnl_mem.core.state import Core, check_alive
+from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Unique
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.layout.host import HostData, Indices
 from dnnl_mem.pool.pools import Pools
-from dnnl_mem.runtime import backlog, ordering, reach, visits
+from dnnl_mem.runtime import access, backlog
 from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, Fence
 from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.queue import Queue
@@ -172,15 +170,7 @@ class Stream(StreamHandle, Unique):
         from another engine blocks.
         """
         queue = self._open_queue()
-        if (
-            type(src) is np.ndarray
-            and type(dst) is TensorView
-            and dst._region.lease.origin.core is self._core
-        ):
-            # Inlined for speed: this is the commonest copy.
-            copying.upload(self._core, queue, dst._region, True, src)
-        else:
-            copying.copy(self._core, queue, dst, src)
+        copying.copy(self._core, queue, dst, src)
 
     def copy_rows(
         self,
@@ -205,10 +195,9 @@ class Stream(StreamHandle, Unique):
         A view takes a value in its dtype, and its gaps are left alone.
         """
         queue = self._open_queue()
-        filling.fill(self._core, queue, dst, pattern)
+        copying.fill(self._core, queue, dst, pattern)
 
-    @contextlib.contextmanager
-    def using(self, *memory: MemoryStorage | TensorView) -> Iterator[int]:
+    def using(self, *memory: MemoryStorage | TensorView) -> contextlib.AbstractContextManager[int]:
         """A block in which to launch one's own kernels on this memory. It yields the native queue.
 
         It does `use_on(self)` for each, and keeps them alive and awake to the end of the block. Where the
@@ -218,31 +207,12 @@ class Stream(StreamHandle, Unique):
         for each in memory:
             if not isinstance(each, Operand):
                 raise TypeError(f"using takes storages and views, not {type(each).__name__}")
-            core, region = each._locate()
-            require_same_engine(self._core, core)
-            check_alive(region.lease)
-            leases.append(region.lease)
-        visit = visits.Visit(lambda: leases)
-        try:
-            visits.under_way.append(visit)
-            visit.check()
-            handle = queue.expose()
-            for lease in leases:
-                ordering.declare(queue, lease)
-            followers = reach.follow(queue, leases, len(leases))
-            try:
-                if (turn := queue.context.driver.exclusive(handle)) is None:
-                    yield handle
-                else:
-                    # A copy takes the queue's lock before the driver's, so the block must as well.
-                    with queue.lock, turn:
-                        yield handle
-            finally:
-                for follower in followers:
-                    follower.follow(queue)
-                ordering.outlast(queue, leases)
-        finally:
-            visits.under_way.remove(visit)
+            lease = each._region.lease
+            if lease.origin.core is not self._core:
+                require_same_engine(self._core, core_of(lease))
+            lease.check_alive()
+            leases.append(lease)
+        return access.using(queue, leases)
 
     def use_all_allocations(self) -> None:
         """Do `use_on(self)` for every live allocation of the engine. Does not block.
@@ -251,7 +221,7 @@ class Stream(StreamHandle, Unique):
         indirect-access tracking. Later allocations are not affected.
         """
         queue = self._open_queue()
-        ordering.declare_all(queue, self._core.addresses.live_leases())
+        access.declare_all(queue, self._core.addresses.live_leases())
 
     def record(self, *, timing: bool = False) -> Event:
         """An event, which the caller owns, that is done when the work so far has ended. Does not block.
@@ -260,7 +230,7 @@ class Stream(StreamHandle, Unique):
         """
         queue, event = self._open_queue(), object.__new__(Event)
         event._timed = _checks.flag(timing, "timing")
-        queue.refuse_capture("record an event on it")
+        access.check_can_wait(queue, "record an event on it")
         event._fence = Fence(queue.backlog, event._timed)
         event._context, event._handle, event._backlog = queue.context, event._fence.handle, queue.backlog
         return event
@@ -275,15 +245,8 @@ class Stream(StreamHandle, Unique):
             raise TypeError(f"wait_for takes an Event or a Stream, not {type(other).__name__}")
         if isinstance(other, Stream) and other._engine is self._engine:
             queue.wait_for(other._open_queue())
-        elif isinstance(other, Event) and other._fence is None and other._context is queue.context:
-            try:
-                queue.context.driver.wait_event(queue.handle, other._handle)
-                queue.keep(other)
-            except BaseException:
-                queue.keep(other)
-                raise
-        elif isinstance(other, Event) and other._context is queue.context and not queue.is_captured():
-            queue.context.driver.wait_event(queue.handle, other._handle)
+        elif isinstance(other, Event) and other._context is queue.context:
+            access.wait_for_event(queue, other, other._handle, is_borrowed=other._fence is None)
         else:
             other.wait()
 
@@ -305,12 +268,8 @@ class Stream(StreamHandle, Unique):
         queue = self._queue
         if queue is None or queue.context.forked:
             return
-        if queue.borrowed_in and queue.is_captured() and queue.borrowed_in == queue.graph():
-            # All of its work is in the graph, which keeps what that needs.
-            queue.backlog.advance(next(queue.backlog.tickets))
-        else:
-            with contextlib.suppress(DeviceLostError):
-                queue.wait()
+        with contextlib.suppress(DeviceLostError):
+            queue.wait_to_close()
         if self._let_go is not None:
             if queue.borrowed:
                 queue.leave()
@@ -346,7 +305,7 @@ class Stream(StreamHandle, Unique):
         self._core = core = engine._remaining_core()
         self._queue = queue
         self._let_go = (
-            core.context.finalize(self, _let_go, core.pools, core.mover.staging, queue)
+            core.context.finalize(self, _let_go, core.pools, core.router.staging, queue)
             if responsible
             else None
         )

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core import copying
 from dnnl_mem.core.handles import queue_after, queue_of
-from dnnl_mem.core.state import Core, check_alive, core_of
+from dnnl_mem.core.state import core_of
 from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
@@ -67,7 +67,7 @@ class TensorView(Exchangeable):
     @property
     def data_handle(self) -> int:
         """The address of element 0. An address keeps nothing alive."""
-        check_alive(self._region.lease)
+        self._region.lease.check_alive()
         return self._region.address
 
     @property
@@ -148,9 +148,10 @@ class TensorView(Exchangeable):
         The copy is queued on the storage's stream, after the work on it so far. It blocks when
         `Stream.copy` would.
         """
-        return self._engine._bind(copying.duplicate(self._engine, *self._locate())).view(
-            self.dtype, self.shape
-        )
+        engine = self._engine
+        region = copying.duplicate(engine._open_core(), self._region)
+        span = region.span()
+        return view_of(engine, region, engine._bind(span), span)
 
     def use_on(self, stream: Stream) -> None:
         """Declare that foreign kernels on `stream` use this memory, as `MemoryStorage.use_on` does."""
@@ -160,7 +161,8 @@ class TensorView(Exchangeable):
         self, *, access: str = "read_write", stream: Stream | None = None, after: Event | None = None
     ) -> Mapping:
         """Map the elements, as `MemoryStorage.map` does. The gaps of a strided view do not move."""
-        return self._map(self._region, self._region.shape, access, stream, after)
+        region, span = self._region, self._span or self._spanned()
+        return self._engine._map_manager._map(region, span, region.dtype, region.shape, access, stream, after)
 
     def map_rows(
         self,
@@ -179,7 +181,10 @@ class TensorView(Exchangeable):
         rows = check_rows(indices, region.shape, "indices")
         if access == "read_write":
             refuse_repeats(rows.ravel())
-        return self._map(region.select(rows.ravel()), rows.shape + region.shape[1:], access, stream, after)
+        picked, shape = region.select(rows.ravel()), rows.shape + region.shape[1:]
+        return self._engine._map_manager._map(
+            picked, self._spanned(), region.dtype, shape, access, stream, after
+        )
 
     def download(
         self, out: Array | None = None, *, stream: Stream | None = None, after: Event | None = None
@@ -189,7 +194,8 @@ class TensorView(Exchangeable):
         Blocks until all work on the memory has ended and the array is filled. `after` is as for
         `MemoryStorage.map`.
         """
-        core, region = self._locate()
+        region = self._region
+        core = core_of(region.lease)
         if after is None:
             queue = core.queue_for(region.lease) if stream is None else queue_of(core, stream)
         else:
@@ -198,7 +204,7 @@ class TensorView(Exchangeable):
             out = keeping_packing(new_array(region.shape, dtypes.native(region.dtype)))
         elif isinstance(out, Exchangeable):
             raise TypeError("out must be a NumPy array or a buffer; for a storage or view, use stream.copy()")
-        copying.download(core, queue, out, region, True, "out", after)
+        copying.copy(core, queue, out, self, "out", after)
         return out
 
     def __repr__(self) -> str:
@@ -209,9 +215,6 @@ class TensorView(Exchangeable):
             f"{region.lease.origin.kind} memory at {region.address:#x} on {self._engine.info.name}>"
         )
 
-    def _locate(self) -> tuple[Core, Region]:
-        return core_of(self._region.lease), self._region
-
     def _spanned(self) -> Span:
         if self._span is None:
             self._span = self._region.span()
@@ -219,16 +222,6 @@ class TensorView(Exchangeable):
 
     def _same_bytes(self, region: Region) -> TensorView:
         return view_of(self._engine, region, self._storage, self._span)
-
-    def _map(
-        self, region: Region, shape: tuple[int, ...], access: str, stream: Stream | None, after: Event | None
-    ) -> Mapping:
-        span = self._span or self._spanned()
-        if region.nbytes == 0 and span[2]:
-            span = (region.lease, region.address, 0, region.read_only)
-        return self._engine._map_manager._map(
-            span, region.dtype, shape, access, stream, after, None if region.dense else region
-        )
 
 
 def view_of(

@@ -9,13 +9,13 @@ from dnnl_mem.transfer import contention
 
 @contextlib.contextmanager
 def contended(after=None):
-    """Each transfer expects contention; or, given a number, finds it at that step of the ring."""
+    """Each transfer expects contention; or, given a number, finds it once so many chunks have moved."""
 
     class Watch:
         def __init__(self):
             self.steps = itertools.count()
 
-        def step_finds_contention(self):
+        def finds_contention(self):
             return next(self.steps) == after
 
         def step(self):

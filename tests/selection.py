@@ -15,7 +15,6 @@ LONG = (
     "tests/conformance/test_runtime_process.py::test_ctrl_c_from_outside",
     "tests/ipc/test_processes.py::test_the_example",
     "tests/pool/test_reuse.py::test_a_host_that_runs_ahead",
-    "tests/releases/test_releases.py::test_what_was_released_still_holds[command line]",
     "tests/sim/test_staging.py::test_a_gibibyte",
 )
 # ...and takes a sample of those that repeat over many seeds, or start a process each.

@@ -26,7 +26,7 @@ def is_free(lock):
 
 
 def test_libc_is_bound_in_one_module():
-    assert files_with("DLL(None") - {"layout/host.py", "interop/_mem_pool.py"} == {"_os.py"}
+    assert files_with("DLL(None") == {"_os.py"}
 
 
 def test_fork_handlers_are_registered_in_one_module():

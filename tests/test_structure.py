@@ -111,18 +111,6 @@ def test_the_top_level_is_the_api():
     }
 
 
-@pytest.mark.parametrize("module", [name for name in SOURCES if name.startswith("interop.")])
-def test_the_framework_modules_stand_on_the_public_api(module):
-    # Only a driver can read a SYCL queue, or set CUDA's capture mode.
-    drivers = {"interop._mem_pool": {"drivers.cuda.context"}}
-    allowed = drivers.get(module, set())
-    assert {name for name in imports_of(module, ast.walk) if not name.startswith("interop.")} == allowed
-    private = re.findall(
-        r"\b(?:dm|engine|stream|storage|segment|view|pool|null)\.(_(?!_)\w+)", SOURCES[module].read_text()
-    )
-    assert set(private) <= {"_end", "_cdata"}  # Those two are of torch objects.
-
-
 def test_queues_know_no_lease_and_placement_sees_only_integers():
     assert not imports_of("runtime.queue", ast.walk) & {"runtime.lease", "runtime.ordering"}
     for module in ("pool.placement", "pool.pages", "pool.segments", "pool.arena"):

@@ -5,41 +5,41 @@ Invariants:
 - Every refusal, that of a file which has already changed too, comes before anything moves.
 - Each file's tensors are read in the order of their offsets, whatever the order of their names.
 - Earlier work on a tensor's memory has ended before its first chunk is cut, and the load's own work has
-  ended on return. So the pipeline's queues need not become guests.
+  ended on return. So the scheduler's queues need not become guests.
 - An exception's traceback keeps no new memory: only lists that are cleared refer to it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from numpy.typing import DTypeLike
 
 from dnnl_mem.checkpoint import ties
-from dnnl_mem.checkpoint.cutting import Source, Target, cut
 from dnnl_mem.checkpoint.faults import show
+from dnnl_mem.checkpoint.source import FileEnd, Source
 from dnnl_mem.checkpoint.tensors import FileTensor, open_safetensors
 from dnnl_mem.core.handles import Operand
-from dnnl_mem.core.state import Core
+from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.geometry import Shape
 from dnnl_mem.layout.region import Region
-from dnnl_mem.runtime import ordering
-from dnnl_mem.runtime.lease import check_awake
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.transfer.chunks import Chunk
+from dnnl_mem.transfer.cutter import cut
+from dnnl_mem.transfer.ends import end_of
+from dnnl_mem.transfer.scheduler import running_total
 
 _View = TypeVar("_View", bound=Operand)
 _Tensors = str | os.PathLike[str] | Mapping[str, FileTensor]
 _Progress = Callable[[int, int], object] | None
-_Pass = tuple[Collection[Source], Iterable[Target]]
-_DEVICE_KINDS = (Kind.DEVICE, Kind.SHARED)
+_Pass = tuple[Collection[Source], Iterable[Region]]
 
 
 def load(
@@ -51,25 +51,25 @@ def load(
     progress: _Progress,
 ) -> dict[str, _View]:
     """Read each tensor into `empty(name, nbytes, dtype, shape)`, memory allocated on `queue`. Blocks."""
-    queue.refuse_capture("load a checkpoint on it")
+    access.check_can_wait(queue, "load a checkpoint on it")
     views: dict[str, _View] = {}
     regions: list[Region] = []
 
     # Fresh device memory comes about as fast as a file reads, so the two overlap.
-    def targets() -> Iterator[Target]:
+    def targets() -> Iterator[Region]:
         for name, tensor in tensors.items():
             views[name] = empty(name, tensor.nbytes, tensor.dtype, tensor.shape)
-            regions.append(views[name]._locate()[1])
-            # From here on a sleep waits for us, but one may have come since the allocation.
-            check_awake(regions[-1].lease)
-            queue.wait()
-            yield _target(core, regions[-1])
+            regions.append(views[name]._region)
+            access.wait(regions[-1], True, set(), None, frameworks=False)
+            yield regions[-1]
 
     try:
         with _opened(path, progress) as found:
             tensors = _in_file_order(found, names := list(found))
-            sources = [tensor._source for tensor in tensors.values()]
-            _move(core, [(sources, targets())], kind in _DEVICE_KINDS, regions, progress)
+            passes = [([tensor._source for tensor in tensors.values()], targets())]
+            access.on_host(
+                None, regions, 0, None, _move, core, passes, kind is not Kind.HOST, regions, progress
+            )
         return {name: views[name] for name in names}
     except BaseException:
         views.clear()
@@ -96,13 +96,11 @@ def load_into(
             for name, tensor in _in_file_order(found, views).items()
         ]
         passes = [
-            ([part.source for part in each], [_target(core, part.region) for part in each])
-            for each in ties.reconcile(parts)
+            ([part.source for part in each], [part.region for part in each]) for each in ties.reconcile(parts)
         ]
         regions = [part.region for part in parts]
-        ordering.wait_for_all([region.lease for region in regions], filter(None, [queue]))
-        to_device = any(target.driver for _, targets in passes for target in targets)
-        _move(core, passes, to_device, regions, progress)
+        to_device = any(region.lease.origin.on_device for region in regions)
+        access.on_host(queue, regions, len(regions), None, _move, core, passes, to_device, regions, progress)
     return views
 
 
@@ -147,13 +145,14 @@ def _destination(core: Core, name: str, view: object, tensor: FileTensor) -> Reg
             f"into[{show(name)}] must be a TensorView, not {type(view).__name__}; "
             "make one with storage.view() or engine.from_dlpack()"
         )
-    owner, region = view._locate()
+    region = view._region
+    owner = core_of(region.lease)
     action = f"load {show(name)} into"
     if owner is not core:
         raise InvalidArgumentError(
             f"cannot {action} a view of another engine (on {owner.driver.info.name}); load with that engine"
         )
-    core.check_access(region, True, action)
+    access.check(region, True, action)
     if region.shape != tensor.shape:
         raise InvalidArgumentError(
             f"cannot {action} shape {region.shape}: it has shape {tensor.shape}; slice one side, or "
@@ -168,41 +167,28 @@ def _destination(core: Core, name: str, view: object, tensor: FileTensor) -> Reg
     return region
 
 
-def _target(core: Core, region: Region) -> Target:
-    driver = core.driver if region.lease.origin.kind in _DEVICE_KINDS else None
-    return Target(region.address, None if region.dense else region.strides, driver)
-
-
 def _move(
     core: Core, passes: Sequence[_Pass], to_device: bool, regions: list[Region], progress: _Progress
 ) -> None:
     readers = dict.fromkeys(source.reader for sources, _ in passes for source in sources)
-    sizes = [sum(source.nbytes for source in sources) for sources, _ in passes]
-    total, direction = sum(sizes), Direction.HOST_TO_DEVICE if to_device else None
-
-    def run(sources: Collection[Source], targets: Iterable[Target], earlier: int) -> None:
-        def chunks(limit: int, pinned: bool) -> Iterator[Chunk]:
-            for source, target in zip(sources, targets, strict=True):
-                yield from cut(source, target, limit, pinned)
-
-        def report(done: int) -> None:
-            if progress is not None:
-                progress(earlier + done, total)
-
-        def cold() -> bool:
-            return any(map(Source.is_uncached, sources))
-
-        # The number of workers goes by the bytes that are read, which for a thin slice are far more.
-        work, in_order = sum(map(Source.cost, sources)), any(map(Source.needs_order, sources))
-        core.mover.pipeline.run_chunks(
-            chunks, work, direction, regions, report, scratch=True, from_disk=cold, in_order=in_order
+    total = sum(source.nbytes for sources, _ in passes for source in sources)
+    direction, report = Direction.HOST_TO_DEVICE if to_device else None, running_total(progress, total)
+    for reader in readers:
+        reader.check_unchanged()
+    for sources, targets in passes:
+        ends = (end_of(region, not region.lease.origin.on_device) for region in targets)
+        pairs = ((end, FileEnd(source, end.dtype)) for source, end in zip(sources, ends, strict=True))
+        core.router.scheduler.run(
+            partial(cut, pairs),
+            # The number of workers goes by the bytes that are read, which for a thin slice are far more.
+            sum(map(Source.cost, sources)),
+            direction,
+            regions,
+            report,
+            from_disk=partial(any, map(Source.is_uncached, sources)),
+            in_order=any(map(Source.needs_order, sources)),
         )
-
     for reader in readers:
         reader.check_unchanged()
-    for each, earlier in zip(passes, itertools.accumulate(sizes, initial=0), strict=False):
-        run(*each, earlier)
-    for reader in readers:
-        reader.check_unchanged()
-    if total == 0 and progress is not None:
-        progress(0, 0)
+    if not total:
+        report(0)

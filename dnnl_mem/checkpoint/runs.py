@@ -17,7 +17,7 @@ import numpy as np
 from dnnl_mem.checkpoint.reader import Reader
 from dnnl_mem.drivers.base import Walk
 from dnnl_mem.layout import host, walks
-from dnnl_mem.layout.geometry import Shape, opaque, reach
+from dnnl_mem.layout.geometry import offsets, opaque, reach
 from dnnl_mem.layout.host import Array
 
 # Reading through a gap of this size takes about as long as another call and its hand-over of the GIL.
@@ -92,16 +92,9 @@ def _scatter(reader: Reader, offset: int, address: int, piece: Walk) -> None:
 @lru_cache(8)
 def _vectors(piece: Walk) -> tuple[Array, list[int], int]:
     """Each run's place, its size, 0 and its gap's size; where the calls begin and end; the widest gap."""
-    starts = _offsets(piece.shape, piece.dst_strides)
+    starts = offsets(piece.shape, piece.dst_strides)
     template = np.zeros((len(starts), 4), np.int64)
-    template[:, 0], template[:, 1] = _offsets(piece.shape, piece.src_strides), piece.run
+    template[:, 0], template[:, 1] = offsets(piece.shape, piece.src_strides), piece.run
     template[:-1, 3] = np.diff(starts) - piece.run
     bounds = [*starts[::_RUNS_IN_A_CALL].tolist(), int(starts[-1]) + piece.run]
     return template, bounds, int(template[:, 3].max())
-
-
-def _offsets(shape: Shape, strides: Shape) -> Array:
-    offsets: Array = np.zeros(1, np.int64)
-    for extent, stride in zip(shape, strides, strict=True):
-        offsets = np.add.outer(offsets, np.arange(extent) * stride).ravel()
-    return offsets

@@ -20,9 +20,9 @@ from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import host
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
-from dnnl_mem.pool import pools
-from dnnl_mem.runtime import visits
-from dnnl_mem.runtime.lease import Lease
+from dnnl_mem.runtime import access
+from dnnl_mem.transfer.ends import host_array
+from dnnl_mem.transfer.scheduler import running_total
 
 
 def save_safetensors(
@@ -56,13 +56,8 @@ def save_safetensors(
         # Version 4 of transformers refuses a file that does not name a framework.
         notes = {"format": "pt", **(notes or {})}
     shards = encoding.split(sources, limit)
-    total, done = sum(source.nbytes for source in sources.values()), 0
-
-    def report(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-        if progress is not None:
-            progress(done, total)
+    total = sum(source.nbytes for source in sources.values())
+    report = running_total(progress, total)
 
     def write(layout: encoding.Layout, output: Output) -> None:
         output.write_bytes(layout.header)
@@ -72,17 +67,14 @@ def save_safetensors(
 
     layouts = [encoding.lay_out(shard, notes) for shard in shards]
     files = [commit.NewFile(layout.nbytes, partial(write, layout)) for layout in layouts]
-    leases = list(filter(None, map(_lease_of, sources.values())))
-    visit = visits.Visit(lambda: leases)
-    try:
-        visits.under_way.append(visit)
-        visit.check()
-        if limit is None:
-            commit.save_file(Path(target), files[0])
-        else:
-            commit.save_folder(Path(target), files, partial(encoding.index, shards))
-    finally:
-        visits.under_way.remove(visit)
+    if limit is None:
+        save = partial(commit.save_file, Path(target), files[0])
+    else:
+        save = partial(commit.save_folder, Path(target), files, partial(encoding.index, shards))
+    in_memory = [each for each in sources.values() if not isinstance(each, FileTensor)]
+    access.on_host(
+        None, [each if isinstance(each, Region) else host_array(each) for each in in_memory], 0, None, save
+    )
 
 
 def _check_target(target: str, limit: int | None) -> None:
@@ -126,16 +118,8 @@ def _source(tensor: object) -> Source:
         return host.as_array(tensor, "a tensor that is neither a view nor a file tensor")[0]
     if not tensor._typed:
         raise TypeError("a storage has no dtype or shape; save a storage.view(dtype, shape)")
-    core, region = tensor._locate()
-    core.check_access(region, False, "save")
+    access.check(region := tensor._region, False, "save")
     return region
-
-
-def _lease_of(source: Source) -> Lease | None:
-    if isinstance(source, Region):
-        return source.lease
-    # An array may lie in a pool of the CPU engine.
-    return None if isinstance(source, FileTensor) else pools.find(host.address_of(source))
 
 
 def _metadata(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -10,8 +10,8 @@ from typing import Self, SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from dnnl_mem.checkpoint.cutting import Source
 from dnnl_mem.checkpoint.files import Shards, open_checkpoint
+from dnnl_mem.checkpoint.source import Source
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType

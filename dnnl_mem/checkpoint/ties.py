@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnnl_mem.checkpoint.cutting import Source
 from dnnl_mem.checkpoint.faults import show
+from dnnl_mem.checkpoint.source import Source
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import host, walks
 from dnnl_mem.layout.geometry import in_memory_order, opaque

@@ -1,107 +1,118 @@
-"""Moving tensors into a file through buffers of a fixed size.
+"""Moving tensors into a file, which is an end of the transfer.
 
-The file is cut at the multiples of that size, not at the ends of tensors. So small tensors share a write, and
-a buffer's pages are the file's. Device memory comes down the pipeline, straight into its place in a buffer.
+The file is cut at the multiples of the buffers' size, not at the ends of tensors. So small tensors share a
+write, and a buffer's pages are the file's. Device memory comes straight into its place in a buffer.
 
 Invariants:
 
-- Each tensor is aligned to its elements, so no cut falls inside one.
+- The caller has passed the gate with every tensor.
 - A file that must be written in order goes through one buffer, on the calling thread.
-- Filling and writing a window again does no harm, as the pipeline requires.
 - Once `write` has ended, no worker touches the file or a tensor.
 """
 
 from __future__ import annotations
 
-import itertools
-import operator
-import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from queue import SimpleQueue
-from typing import Generic, NamedTuple, TypeVar
+from mmap import PAGESIZE
+from operator import itemgetter
 
 from dnnl_mem.checkpoint.output import Output
 from dnnl_mem.checkpoint.tensors import FileTensor
-from dnnl_mem.core.addresses import Addresses
 from dnnl_mem.core.state import Core, core_of
-from dnnl_mem.drivers.base import Direction, Driver
-from dnnl_mem.layout import dtypes, host, walks
-from dnnl_mem.layout.geometry import packed_strides
+from dnnl_mem.drivers.base import Direction
+from dnnl_mem.layout import dtypes, geometry, host
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.policy import MIB
-from dnnl_mem.runtime import ordering
+from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer import strided
-from dnnl_mem.transfer.chunks import Chunk
-from dnnl_mem.transfer.pipeline import new_scratch
-from dnnl_mem.transfer.workers import Workers
+from dnnl_mem.transfer.cutter import Chunk, cut
+from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, end_of, host_array
+from dnnl_mem.transfer.scheduler import Scheduler
 
-_OnHost = Array | FileTensor
-Source = Region | _OnHost
+Source = Region | Array | FileTensor
 Placed = tuple[int, Source]
 """An offset in the file, and the tensor that starts there."""
-_Report = Callable[[int], object]
-_Tensor = TypeVar("_Tensor", bound=Source)
 
-# Either use of ordinary memory comes to 24 MiB, beside the pipeline's 120. Reading files adds the scratch.
-_HOST_WORKERS, _HOST_BYTES, _SCRATCH_BYTES = 6, 4 * MIB, MIB
-_DOWNLOAD_BYTES = 24 * MIB
-_STRIP_COLUMNS, _STRIP_ROWS = 128, 16
-_DOWN = Direction.DEVICE_TO_HOST
+_SCRATCH_BYTES = MIB
 
 
-class _Window(NamedTuple, Generic[_Tensor]):
-    """Adjacent bytes of the file that go through one buffer, from `shift` bytes into it."""
+class _FilePart(End):
+    """The place of one tensor. It only lays out the chunks, which `_writes` then joins and writes."""
 
-    offset: int
-    shift: int
-    parts: list[tuple[_Tensor, int, int]]
-    """Tensors, each with the start and the end of its bytes in the window."""
+    rank = 3
 
-    @property
-    def nbytes(self) -> int:
-        return sum(end - start for _, start, end in self.parts)
+    def next_bytes(self, address: int, left: int, limit: int) -> int:
+        return min(left, limit - address % limit)
 
-    def fill(self, copy: Callable[[int, _Tensor, int, int], object], buffer: int) -> None:
-        address = buffer + self.shift
-        for tensor, start, end in self.parts:
-            copy(address, tensor, start, end)
-            address += end - start
+    def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
+        return limit - PAGESIZE
 
-    def write(self, output: Output, buffer: int) -> None:
-        output.write(buffer + self.shift, self.nbytes, self.offset)
+    def shift(self, box: Box, nbytes: int, limit: int) -> int:
+        return box.address % (limit if box.address % limit + nbytes <= limit else PAGESIZE)
+
+    def drain(self, box: Box, image: Image) -> Half:
+        return bool
 
 
-def write(output: Output, tensors: list[Placed], report: _Report) -> None:
-    """Write tensors after the work on them, and report the size of each part on this thread."""
-    on_host: list[tuple[int, _OnHost]] = []
+class _Indirect(End):
+    """A tensor whose parts are each packed by a transfer of their own, on the host's half of a chunk."""
+
+    rank = 1
+
+    def __init__(self, tensor: Region | FileTensor) -> None:
+        layout = tensor._source.ghost() if isinstance(tensor, FileTensor) else tensor.ghost()
+        # With strides it is cut into boxes of whole elements, as its transfers need.
+        super().__init__(host.address_of(layout), dtypes.native(tensor.dtype), layout.shape, layout.strides)
+        self._tensor = tensor
+
+    def fill(self, box: Box, image: Image) -> Half:
+        return lambda buffer: self._pack(geometry.ghost(*box), buffer + image.shift)
+
+    def _pack(self, part: Array, address: int) -> None:
+        if isinstance(tensor := self._tensor, FileTensor):
+            tensor._source.like(part).read_to(address, _SCRATCH_BYTES)
+            return
+        # An interrupted download keeps its array, but could not keep the buffer.
+        core, packed = core_of(tensor.lease), new_array(part.shape, self.dtype)
+        core.router.move(core.service, host_array(packed), tensor.like(part))
+        host.move(address, host.address_of(packed), packed.nbytes)
+
+
+def write(output: Output, tensors: list[Placed], report: Callable[[int], object]) -> None:
+    """Write the tensors, and report the size of each part on this thread."""
+    files = [each for _, each in tensors if isinstance(each, FileTensor)]
+    reads_in_order = any(each._source.needs_order() for each in files)
     on_devices: defaultdict[Core, list[tuple[int, Region]]] = defaultdict(list)
-    ordering.wait_for_all([each.lease for _, each in tensors if isinstance(each, Region)], writing=False)
+    on_host: list[tuple[int, End]] = []
+    in_order: list[tuple[int, End]] = []
     for offset, tensor in tensors:
-        if isinstance(tensor, FileTensor):
-            on_host.append((offset, tensor))
-        elif not isinstance(tensor, Region):
-            Addresses.wait_for_array(tensor)
-            on_host.append((offset, tensor))
-        elif tensor.lease.origin.maps_directly:
-            on_host.append((offset, tensor.host_array()))
-        else:
+        if isinstance(tensor, Region) and not tensor.lease.origin.maps_directly:
             on_devices[core_of(tensor.lease)].append((offset, tensor))
-    left: list[Placed] = []
+        else:
+            (in_order if output.in_order or reads_in_order else on_host).append((offset, _on_host(tensor)))
+
+    def from_device(core: Core, limit: int, pinned: bool) -> Iterator[Chunk]:
+        ends: list[tuple[int, End]] = []
+        for offset, region in on_devices[core]:
+            if region.dtype.isnative and (region.dense or strided.kernel_of(core.driver, pinned)):
+                ends.append((offset, end_of(region)))
+            else:
+                in_order.append((offset, _Indirect(region)))
+        return _writes(output, ends, limit, pinned)
+
     for core, regions in on_devices.items():
-        left += regions if output.in_order else _through_pipeline(output, core, regions, report)
-    if output.in_order or any(
-        isinstance(each, FileTensor) and each._source.needs_order() for _, each in on_host
-    ):
-        left += on_host
-    elif on_host:
-        _on_workers(output, deque(_windows(on_host, _HOST_BYTES)), report)
-    if left:
-        left.sort(key=operator.itemgetter(0))
-        _in_turn(output, deque(_windows(left, _DOWNLOAD_BYTES)), _DOWNLOAD_BYTES, report)
-    check_files(tensor for _, tensor in tensors)
+        if output.in_order:
+            in_order += [(offset, _Indirect(region)) for offset, region in regions]
+        else:
+            total, cutter = sum(region.nbytes for _, region in regions), partial(from_device, core)
+            core.router.scheduler.run(cutter, total, Direction.DEVICE_TO_HOST, regions, report)
+    for ends in filter(None, (on_host, in_order)):
+        total, cutter = sum(end.nbytes for _, end in ends), partial(_writes, output, ends)
+        Scheduler().run(cutter, total, None, (), report, from_disk=lambda: True, in_order=ends is in_order)
+    check_files(files)
 
 
 def check_files(tensors: Iterable[Source]) -> None:
@@ -110,162 +121,37 @@ def check_files(tensors: Iterable[Source]) -> None:
         reader.check_unchanged()
 
 
-def _windows(tensors: list[tuple[int, _Tensor]], size: int) -> Iterator[_Window[_Tensor]]:
-    window: _Window[_Tensor] | None = None
-    at = 0
-    for offset, tensor in tensors:
-        start, nbytes = 0, tensor.nbytes
-        while start < nbytes:
-            if window is None or at != offset + start or at % size == 0:
-                if window is not None:
-                    yield window
-                at = offset + start
-                window = _Window(at, at % size, [])
-            end = min(nbytes, start + size - at % size)
-            window.parts.append((tensor, start, end))
-            at, start = offset + end, end
-    if window is not None:
-        yield window
+def _on_host(tensor: Source) -> End:
+    if isinstance(tensor, FileTensor):
+        return _Indirect(tensor)
+    return end_of(tensor, on_host=True) if isinstance(tensor, Region) else HostEnd.of(tensor)
 
 
-def _boxes(array: Array, start: int, end: int) -> Iterator[Array]:
-    """The fewest slices that hold, in turn, these bytes of the array's packed image."""
-    if end - start == array.nbytes:
-        yield array
-        return
-    row = array.nbytes // len(array)
-    while start < end:
-        index, within = divmod(start, row)
-        if not within and (rows := (end - start) // row):
-            yield array[index : index + rows]
-            start += rows * row
-        else:
-            count = min(end - start, row - within)
-            yield from _boxes(array[index, ...], within, within + count)
-            start += count
+def _writes(output: Output, ends: list[tuple[int, End]], limit: int, pinned: bool) -> Iterator[Chunk]:
+    """A chunk for each run of chunks that lie end to end, both in the file and in a buffer."""
+    ends.sort(key=itemgetter(0))
+    pairs = ((_FilePart(offset, dtypes.native(end.dtype), end.shape), end) for offset, end in ends)
+    run: list[Chunk] = []
+    for chunk in cut(pairs, limit, pinned):
+        last = run[-1] if run else chunk
+        if run and not chunk.address - last.address == chunk.image.shift - last.image.shift == last.nbytes:
+            yield _joined(output, run)
+            run = []
+        run.append(chunk)
+    if run:
+        yield _joined(output, run)
 
 
-def _through_pipeline(
-    output: Output, core: Core, regions: list[tuple[int, Region]], report: _Report
-) -> list[tuple[int, Region]]:
-    """Write what the device can pack by itself, and return the rest."""
-    driver, reported = core.driver, 0
-    left: list[tuple[int, Region]] = []
+def _joined(output: Output, run: list[Chunk]) -> Chunk:
+    first, nbytes = run[0], sum(chunk.nbytes for chunk in run)
 
-    def on_device(window: _Window[Region], stream: int, buffer: int) -> None:
-        window.fill(partial(_queue_copy, driver, stream), buffer)
+    def on_host(buffer: int) -> None:
+        for chunk in run:
+            chunk.on_host(buffer)
+        output.write(buffer + first.image.shift, nbytes, first.address)
 
-    def cut(size: int, pinned: bool) -> Iterator[Chunk]:
-        packable: list[tuple[int, Region]] = []
-        for offset, region in regions:
-            packs = region.dtype.isnative and (region.dense or strided.kernel_of(driver, pinned) is not None)
-            (packable if packs else left).append((offset, region))
-        for window in _windows(packable, size):
-            yield Chunk(window.nbytes, partial(window.write, output), partial(on_device, window))
+    def on_device(stream: int, buffer: int) -> None:
+        for half in filter(None, (chunk.on_device for chunk in run)):
+            half(stream, buffer)
 
-    def progress(done: int) -> None:
-        nonlocal reported
-        more, reported = done - reported, done
-        report(more)
-
-    total, leases = sum(region.nbytes for _, region in regions), [region.lease for _, region in regions]
-    core.mover.pipeline.run_chunks(cut, total, _DOWN, leases, progress)
-    return left
-
-
-def _queue_copy(driver: Driver, stream: int, address: int, region: Region, start: int, end: int) -> None:
-    if region.dense:
-        driver.copy(stream, address, region.address + start, end - start, _DOWN)
-        return
-    for box in _boxes(region.ghost(), start, end):
-        packed = packed_strides(box.shape, box.itemsize)
-        walk, dst_shift, src_shift = walks.plan(box.shape, box.itemsize, packed, box.strides)
-        strided.copy(stream, driver, address + dst_shift, host.address_of(box) + src_shift, walk, _DOWN, True)
-        address += box.nbytes
-
-
-def _download(buffer: Array, address: int, region: Region, start: int, end: int) -> None:
-    core, dtype = core_of(region.lease), dtypes.native(region.dtype)
-    for box in _boxes(region.ghost(), start, end):
-        # If the download is interrupted, its queue keeps this array, and so the buffer.
-        image = host.array_at(address, dtype, box.shape, owner=buffer)
-        core.mover.download(core.service, image, region.like(box))
-        address += box.nbytes
-
-
-def _copy(buffer: Array, address: int, tensor: Source, start: int, end: int) -> None:
-    if isinstance(tensor, Region):
-        _download(buffer, address, tensor, start, end)
-    elif isinstance(tensor, FileTensor):
-        for box in _boxes(tensor._source.ghost(), start, end):
-            tensor._source.like(box).read_to(address, _SCRATCH_BYTES)
-            address += box.nbytes
-    else:
-        _copy_array(buffer, address, tensor, start, end)
-
-
-def _copy_array(buffer: Array, address: int, array: Array, start: int, end: int) -> None:
-    if array.flags.c_contiguous and array.dtype.isnative:
-        host.move(address, host.address_of(array) + start, end - start)
-        return
-    for box in _boxes(array, start, end):
-        image = host.array_at(address, dtypes.native(array.dtype), box.shape, owner=buffer)
-        if box.ndim > 1 and abs(box.strides[-1]) > abs(box.strides[-2]) and box.shape[-2] >= _STRIP_ROWS:
-            # NumPy would read a cache line for each element of a long row, and lose it before the next row.
-            for first in range(0, box.shape[-1], _STRIP_COLUMNS):
-                image[..., first : first + _STRIP_COLUMNS] = box[..., first : first + _STRIP_COLUMNS]
-        else:
-            image[...] = box
-        address += box.nbytes
-
-
-def _in_turn(output: Output, todo: deque[_Window[_Tensor]], size: int, report: _Report) -> None:
-    """Take windows through one buffer until none is left. Other threads may take some too."""
-    buffer = new_scratch(size)
-    while True:
-        try:
-            window = todo.popleft()
-        except IndexError:
-            return
-        window.fill(partial(_copy, buffer), host.address_of(buffer))
-        window.write(output, host.address_of(buffer))
-        report(window.nbytes)
-
-
-def _on_workers(output: Output, todo: deque[_Window[_OnHost]], report: _Report) -> None:
-    """Arrays and files have no engine, and so no pipeline."""
-    left, results = len(todo), SimpleQueue[int | Exception]()
-    workers = Workers()
-    locks: list[threading.Lock] = []
-
-    def work(lock: threading.Lock) -> None:
-        with lock:
-            try:
-                _in_turn(output, todo, _HOST_BYTES, results.put)
-            except Exception as error:
-                results.put(error)
-
-    def call_off() -> None:
-        try:
-            todo.clear()
-            for lock in locks:
-                with lock:
-                    pass
-        except BaseException:
-            call_off()
-            raise
-
-    try:
-        for send in itertools.islice(workers.senders(), min(_HOST_WORKERS, left // 2)):
-            locks.append(threading.Lock())
-            send(partial(work, locks[-1]))
-        if not locks:
-            _in_turn(output, todo, _HOST_BYTES, report)
-        for _ in range(left if locks else 0):
-            if isinstance(result := results.get(), Exception):
-                raise result
-            report(result)
-    finally:
-        call_off()
-        # An exception's traceback keeps this frame, and must not keep threads with it.
-        del workers
+    return first._replace(nbytes=nbytes, on_host=on_host, on_device=first.on_device and on_device)

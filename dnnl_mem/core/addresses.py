@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from dnnl_mem.core import owners, pins
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.layout import host
 from dnnl_mem.layout.host import Array
-from dnnl_mem.pool import pools, territory
+from dnnl_mem.pool import address_map, pools
 from dnnl_mem.pool.pools import Pools
-from dnnl_mem.runtime import ordering, reach, visits
+from dnnl_mem.runtime import access, ordering, undeclared
 from dnnl_mem.runtime.block_index import BlockIndex
-from dnnl_mem.runtime.frameworks import Frameworks
-from dnnl_mem.runtime.lease import Door, Lease, Origin, Span, check_awake, lend
+from dnnl_mem.runtime.lease import ALWAYS_AWAKE, Lease, Origin, SleepState, Span, lend
 from dnnl_mem.runtime.queue import Queue
 
 # Every engine's pins and IPC imports: borrowed memory whose end is our own doing.
@@ -28,10 +23,9 @@ _managed = BlockIndex()
 class Addresses:
     """Turns an address into a lease of one engine: an alias if the memory is ours, else a loan."""
 
-    def __init__(self, engine_pools: Pools, service: Queue, frameworks: Frameworks, core: object) -> None:
+    def __init__(self, engine_pools: Pools, service: Queue, core: object) -> None:
         # The home of what is borrowed.
         self.service = service
-        self._frameworks = frameworks
         self._pools = engine_pools
         self._context = engine_pools.context
         self._core = weakref.ref(core)
@@ -45,26 +39,6 @@ class Addresses:
         """The live lease of this engine that holds `address`."""
         lease = pools.find(address) or self._find_managed(address, 1)
         return lease if lease is not None and lease.origin.context is self._context else None
-
-    @staticmethod
-    def wait_for_array(array: Array, use: Callable[..., Any] = bool, *args: object) -> Any:
-        """Wait for any engine's work on a plain array, which may be ours or wrapped; return `use(*args)`.
-
-        If the array lies in a pool, that pool does not sleep until `use` has ended.
-        """
-        if ordering.any_borrowers() and array.size:
-            low, high = np.lib.array_utils.byte_bounds(array)
-            ordering.wait_for_borrowers(low, high - low)
-        if (lease := pools.find(host.address_of(array))) is None:
-            return use(*args)
-        visit = visits.Visit((lease,).__iter__)
-        try:
-            visits.under_way.append(visit)
-            check_awake(lease)
-            ordering.wait_for_declared(lease)
-            return use(*args)
-        finally:
-            visits.under_way.remove(visit)
 
     def null(self, kind: Kind = Kind.UNKNOWN) -> Span:
         return self.borrow(0, 0, kind)
@@ -91,8 +65,8 @@ class Addresses:
         origin = Origin(self._context, kind, self.service, False, vouched)
         origin.core, origin.owner, origin.lender = self._core(), owner, lender
         lease = lend(origin, address, nbytes)
-        if base is not None and base.origin.door is not None:
-            origin.door, origin.suspect = base.origin.door, True
+        if base is not None and base.origin.sleep is not ALWAYS_AWAKE:
+            origin.sleep = base.origin.sleep
             base = None if base.block.suballocated else base
         if base is not None:
             origin.base, origin.owner = base, (owner, base)
@@ -100,9 +74,9 @@ class Addresses:
             # That is enough. A capsule would hide its tensor from the collector, and the tensor may keep us.
             origin.lender = held
             if held.on_host:
-                reach.share_on_host(self._frameworks, lease, lease)
+                undeclared.share_on_host(lease, lease)
         if (movable := held or (None if base is None else base.origin.movable)) is not None:
-            origin.movable, origin.suspect = movable, True
+            origin.movable, origin.needs_check = movable, True
         if give_back is not None:
             ordering.guard(lease, [give_back])
             _managed.add(lease.block)
@@ -144,7 +118,7 @@ class Addresses:
         )
         # Whoever has the memory may give it to a framework. If it is another engine's, that knows.
         if span[0].origin.base is None:
-            reach.share(self._frameworks, span[0])
+            undeclared.share(span[0])
         return span
 
     def pin(self, array: Array, buffer: object) -> Span:
@@ -160,7 +134,7 @@ class Addresses:
         span = self.borrow(
             address, nbytes, kind, buffer, read_only=read_only, give_back=unpin, tensor=array, base=lease
         )
-        reach.share(self._frameworks, span[0])
+        undeclared.share(span[0])
         return span
 
     def _may_alias(self, lease: Lease) -> bool:
@@ -168,12 +142,12 @@ class Addresses:
 
     def _holder_of(self, address: int, nbytes: int) -> Lease | None:
         """The lease, of any engine, that the range belongs to. Raises if ours in part, freed or asleep."""
-        if territory.may_hold(address):
-            if (lease := pools.find(address)) is not None:
+        if (heap := address_map.heap_at(address)) is not None:
+            if (lease := heap.find(address)) is not None:
                 block = lease.block
                 if lease.origin.context is self._context and not block.contains(address, nbytes):
                     raise _overrun(address, nbytes, block.address, block.nbytes)
-                check_awake(lease)
+                access.check_awake(lease.origin.sleep)
                 return lease
             if nbytes and self._pools.contains(address):
                 raise InvalidArgumentError(
@@ -223,10 +197,10 @@ class Addresses:
         return first.kind
 
 
-def pinned_behind(door: Door) -> int | None:
-    """The address of a pin in the memory that sleeps behind this door, if there is one."""
+def pinned_in(pool: SleepState) -> int | None:
+    """The address of a pin in the memory that sleeps with this pool, if there is one."""
     leases = (block.watch() for block in _managed)
-    return next((lease.block.address for lease in leases if lease and lease.origin.door is door), None)
+    return next((lease.block.address for lease in leases if lease and lease.origin.sleep is pool), None)
 
 
 def _overrun(address: int, nbytes: int, base: int, size: int) -> InvalidArgumentError:

@@ -8,15 +8,15 @@ from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.pool.growth import GrowingHeap
 from dnnl_mem.pool.outlet import Outlet
-from dnnl_mem.runtime import ordering
-from dnnl_mem.runtime.lease import Lease, Span, check_awake
+from dnnl_mem.runtime import access
+from dnnl_mem.runtime.lease import Lease, Span
 
 
 def heap_of(lease: Lease) -> GrowingHeap:
     """The heap of a lease that may grow now."""
     origin = lease.origin
     origin.context.check_process()
-    check_awake(lease)
+    access.check_awake(origin.sleep)
     if not (isinstance(origin, Outlet) and isinstance(origin.heap, GrowingHeap)):
         raise InvalidArgumentError(
             "this storage cannot grow; allocate one that can with engine.allocate(nbytes, max_nbytes=...)"
@@ -46,7 +46,7 @@ def prepare(span: Span, nbytes: int) -> bool:
         return False
     if heap.pool.settings.zero_init:
         # Each replay would zero the new bytes again.
-        core.queue_for(lease).refuse_capture("zero what a storage gains by growing")
+        access.check_can_wait(core.queue_for(lease), "zero what a storage gains by growing")
     core.pools.insist(heap.pool, heap.kind, nbytes, partial(heap.back, block, nbytes))
     if heap.pool.settings.zero_init:
         _zero(lease, address + size, nbytes - size)
@@ -61,7 +61,7 @@ def announce(lease: Lease, old_nbytes: int) -> None:
 def _zero(lease: Lease, address: int, nbytes: int) -> None:
     core = core_of(lease)
     queue = core.queue_for(lease)
-    ordering.zero(queue, lease, address, nbytes)
+    access.zero(queue, lease, address, nbytes)
     if queue is not lease.origin.home:
         queue.wait()
     # A guest waits for home only before its first use.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from dnnl_mem.core.state import Core
 from dnnl_mem.errors import InvalidArgumentError
@@ -45,9 +45,11 @@ class Operand:
     _typed: ClassVar[bool]
     """Whether its dtype and shape are meant, or it is only bytes."""
 
-    def _locate(self) -> tuple[Core, Region]:
-        """The engine's core and this object's elements. Raises if it is closed."""
-        raise NotImplementedError
+    if TYPE_CHECKING:
+
+        @property
+        def _region(self) -> Region:
+            """This object's elements. Raises if it is closed."""
 
 
 def open_core(engine: object) -> Core:

@@ -2,7 +2,7 @@
 
 Invariants:
 
-- The pool is asleep while its door is shut. That happens first in `sleep`, and is undone last in `wake`.
+- The gate refuses the pool's memory from the first step of `sleep` to the last step of `wake`.
 - `pool.kept` is `None` while the blocks' bytes are in their own memory. Once it is set, that memory may be
   in any state, and the bytes are in each block's `saved`, or were not wanted.
 - So wherever either call stops, and even if its undoing stops too, a later `wake` loses nothing.
@@ -23,15 +23,15 @@ import numpy as np
 from dnnl_mem.core import addresses
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.base import HUGE_PAGE, Direction
-from dnnl_mem.errors import Error, InvalidArgumentError, MapError
+from dnnl_mem.errors import Error, InvalidArgumentError
 from dnnl_mem.layout import host
 from dnnl_mem.pool.arena import round_up
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.pool.state import PoolState
-from dnnl_mem.runtime import claims, ordering, visits
-from dnnl_mem.runtime.context import release
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.lease import Block, Lease, Saved
-from dnnl_mem.transfer import pipeline
+from dnnl_mem.transfer.cutter import cut
+from dnnl_mem.transfer.ends import DeviceEnd, End, HostEnd
 
 _UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
 _BYTE = np.dtype(np.uint8)
@@ -43,7 +43,7 @@ def sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
     """Return the bytes that the pool could not give back. With no core, it has no live memory."""
     pool.check_can_sleep()
     # Without the pool's lock, which their callbacks may take.
-    visits.let_finish(pool.door)
+    access.let_calls_finish(pool.sleep)
     return pool.exclusively(partial(_sleep, core, pool, keep))
 
 
@@ -54,17 +54,13 @@ def wake(core: Core | None, pool: PoolState) -> None:
 def _sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
     if pool.kept is None:
         try:
-            claims.table.finish_dropped()
-            with claims.table.lock:
-                _shut(pool, [each.lease for each in claims.table.open.copy() if each.lease])
-            visits.wait_for(pool.door)
-            for heap in pool.device_heaps():
-                ordering.wait_for_all(heap.leases(), heap.users())
+            access.fall_asleep(pool.sleep, partial(_mark_asleep, pool))
+            access.wait_until_idle(
+                _leases(pool), [each for heap in pool.device_heaps() for each in heap.users()]
+            )
             if core is not None:
                 # A graph may be replayed on any queue.
-                if any(
-                    each.lease and each.lease.origin.door is pool.door for each in ordering.graph_holders()
-                ):
+                if any(lease.origin.sleep is pool.sleep for lease in access.held_by_graphs()):
                     core.unknown_queues.wait()
                 core.pools.trim(pool.heaps)
             for heap in pool.device_heaps():
@@ -89,7 +85,7 @@ def _wake(core: Core | None, pool: PoolState) -> None:
         try:
             needed = sum(lease.block.nbytes for lease in _leases(pool))
             core.pools.insist(pool, pool.device_kind, needed, partial(_occupy, core, pool))
-            _tell_checker(core, pool)
+            access.note_woken(core.service, _written_ranges(pool))
             if pool.settings.zero_init and not pool.kept:
                 _zero(core, pool)
             _move(core, pool, _UP)
@@ -99,27 +95,19 @@ def _wake(core: Core | None, pool: PoolState) -> None:
     _open(pool)
 
 
-def _shut(pool: PoolState, mapped: list[Lease]) -> None:
-    """Refuse, or shut the door."""
-    door = pool.door
-    for lease in mapped:
-        if lease.origin.door is door:
-            raise MapError(
-                f"{pool.name} cannot sleep while its memory at {lease.block.address:#x} is mapped; "
-                "unmap that first"
-            )
+def _mark_asleep(pool: PoolState) -> None:
     for heap in pool.device_heaps():
         if heap.shareable and (shared := [lease.block.address for lease in heap.leases()]):
             raise InvalidArgumentError(
                 f"{pool.name} cannot sleep: other processes may be using its shareable memory at "
                 f"{shared[0]:#x}; drop that here and in them, or allocate it from another pool"
             )
-    if (pinned := addresses.pinned_behind(door)) is not None:
+    if (pinned := addresses.pinned_in(pool.sleep)) is not None:
         raise InvalidArgumentError(
             f"{pool.name} cannot sleep while another engine has pinned its memory at {pinned:#x}; "
             "drop that pin first"
         )
-    pool.shut_door()
+    pool.mark_asleep()
 
 
 def _undo_sleep(core: Core | None, pool: PoolState) -> None:
@@ -137,7 +125,7 @@ def _open(pool: PoolState) -> None:
     for heap in pool.device_heaps():
         heap.reopen()
     pool.ledger.count_again(pool.device_kind)
-    pool.door.open()
+    pool.sleep.asleep = False
 
 
 def _give_up(pool: PoolState) -> None:
@@ -168,13 +156,10 @@ def _occupy(core: Core, pool: PoolState) -> None:
         heap.occupy()
 
 
-def _tell_checker(core: Core, pool: PoolState) -> None:
-    """It would take the new pages for unused, and not poison a block that later lies there."""
-    if (checker := core.driver.checker) is not None:
-        # A piece that was saved whole may also bring back neighbours that have been dropped.
-        pieces = [each.block.saved[0] if pool.kept else each.block for each in _paged_leases(pool)]
-        for address, nbytes in {piece.address: piece.nbytes for piece in pieces}.items():
-            checker.lease(address, nbytes, lambda: None, core.service.handle)
+def _written_ranges(pool: PoolState) -> Iterator[tuple[int, int]]:
+    # A piece that was saved whole may also bring back neighbours that have been dropped.
+    pieces = [each.block.saved[0] if pool.kept else each.block for each in _paged_leases(pool)]
+    yield from {piece.address: piece.nbytes for piece in pieces}.items()
 
 
 def _leases(pool: PoolState) -> list[Lease]:
@@ -190,33 +175,33 @@ def _paged_leases(pool: PoolState) -> list[Lease]:
 def _zero(core: Core, pool: PoolState) -> None:
     # A queue of its own, since the service queue may be busy with a framework's work, or being captured.
     queue, leases = core.queues.create(), _leases(pool)
-    try:
+
+    def zero() -> None:
         for block in [lease.block for lease in leases if lease.block.nbytes]:
             core.driver.fill(queue.handle, block.address, b"\0", block.nbytes)
         queue.wait()
-    except BaseException:
-        queue.keep(leases)
-        del leases
-        release(queue.is_idle, None)
-        raise
+
+    try:
+        access.on_private_queues([queue], zero, leases)
+    finally:
+        leases.clear()
 
 
 def _move(core: Core, pool: PoolState, direction: Direction) -> None:
     """Copy the live blocks' saved pieces to the host, or put them back."""
-    leases = _leases(pool)
+    leases, host_only = _leases(pool), core.driver.traits.host_only
     try:
-        saved = {piece.address: piece for lease in leases for piece in lease.block.saved}
-        copier = pipeline.into_memory if direction is _DOWN else pipeline.from_memory
-        stretches = [(at, saved[at].nbytes, copier(saved[at].copy_address)) for at in sorted(saved)]
-        saved.clear()
-        if stretches:
-            way = None if core.driver.traits.host_only else direction
-            # In a list of their own, where the pipeline does not take them for the leases of a user's call.
-            core.mover.pipeline.run(stretches, sum(size for _, size, _ in stretches), way, [leases])
-    except BaseException:
-        # The pipeline's queues may keep the list. This frame, which the traceback keeps, must not.
-        del leases
-        raise
+        pairs: list[tuple[End, End]] = []
+        for address, nbytes, saved in sorted({piece[:3] for lease in leases for piece in lease.block.saved}):
+            layout = (_BYTE, (nbytes,))
+            ours = HostEnd(address, *layout) if host_only else DeviceEnd(core.driver, address, *layout)
+            theirs = HostEnd(saved, *layout)
+            pairs.append((ours, theirs) if direction is _UP else (theirs, ours))
+        if total := sum(dst.nbytes for dst, _ in pairs):
+            core.router.scheduler.run(partial(cut, pairs), total, None if host_only else direction, leases)
+    finally:
+        # An exception's traceback keeps this frame, and must not keep memory with it.
+        leases.clear()
 
 
 def _make_room(pool: PoolState, keep: bool) -> None:
@@ -235,7 +220,7 @@ def _make_room(pool: PoolState, keep: bool) -> None:
 
 def _new_piece(start: int, end: int) -> Saved:
     nbytes = end - start
-    # The pipeline's chunks then lie in whole huge pages, which are quicker to fault in and to free.
+    # The chunks then lie in whole huge pages, which are quicker to fault in and to free.
     # The last may be mostly waste, which is too much for a small piece.
     alignment = HUGE_PAGE if nbytes >= 16 * HUGE_PAGE else 1
     array = new_array((nbytes + alignment - 1,), _BYTE)

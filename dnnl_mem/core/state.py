@@ -9,21 +9,21 @@ from operator import attrgetter
 from dnnl_mem._interrupts import WeakList
 from dnnl_mem.core.addresses import Addresses
 from dnnl_mem.drivers.base import Driver, Kind, Priority
-from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, MapError
+from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import Pools
 from dnnl_mem.pool.state import PoolState, Settings
-from dnnl_mem.runtime import claims, ordering
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.frameworks import Framework, Frameworks
-from dnnl_mem.runtime.lease import Holder, Lease, Span, check_awake
+from dnnl_mem.runtime.lease import Holder, Lease, Span
 from dnnl_mem.runtime.queue import Queue, Queues, UnknownQueues
-from dnnl_mem.transfer.mover import Mover
+from dnnl_mem.transfer.router import Router
 from dnnl_mem.transfer.staging import Staging
 
 
 class Core:
-    """One engine's driver, queues, pools and mover, and the checks that every access passes."""
+    """One engine's driver, queues, pools and router."""
 
     def __init__(
         self, driver: Driver, staging_limit: int, known: Collection[Framework] = (), owner: object = None
@@ -38,10 +38,9 @@ class Core:
         self.unknown_queues = UnknownQueues(self.queues, self.frameworks.any_captured)
         self.default_pool = self.pools.create(Settings(), "default pool")
         self.read_only_pool = self.pools.create(Settings(device_read_only=True), "device-read-only pool")
-        self.mover = Mover(self.queues, Staging(self.context, staging_limit, self.pools.staging_heaps))
-        self.claims = claims.table
+        self.router = Router(self.queues, Staging(self.context, staging_limit, self.pools.staging_heaps))
         self.holders: WeakList[Holder] = WeakList()
-        self.addresses = Addresses(self.pools, self.service, self.frameworks, self)
+        self.addresses = Addresses(self.pools, self.service, self)
 
     @cached_property
     def side_queue(self) -> Queue:
@@ -52,29 +51,6 @@ class Core:
         """The queue that the lease was allocated on, if that can still be used."""
         home = lease.origin.home
         return self.service if home is None or home.backlog.handed_back else home
-
-    def check_access(self, region: Region, writing: bool, action: str) -> None:
-        """Raise unless we may read, or write, the region now."""
-        lease = region.lease
-        if self.context.forked or lease.block.watch() is not lease or lease.origin.suspect:
-            self.check_usable(lease, region.nbytes, action)
-        if writing and (region.read_only or not region.dense):
-            check_writable(region, action)
-        if self.claims.open:
-            self.claims.check(region.footprint(), writing, action)
-
-    def check_usable(self, lease: Lease, nbytes: int, action: str) -> None:
-        self.context.check_process()
-        if self.claims.dropped:
-            self.claims.finish_dropped()
-        check_alive(lease)
-        check_awake(lease)
-        if nbytes and lease.origin.kind is Kind.UNKNOWN and not lease.origin.host_accessible:
-            raise MapError(
-                f"cannot {action} the memory at {lease.block.address:#x}: {self.driver.info.name} "
-                "does not know it, so it may belong to another context; if the host can touch it, wrap it "
-                "with host_accessible=True"
-            )
 
     def allocate(
         self,
@@ -88,7 +64,7 @@ class Core:
         max_nbytes: int | None = None,
     ) -> Span:
         kind = pool.resolve(kind, shareable)
-        pool.door.check()
+        access.check_awake(pool.sleep)
         if max_nbytes is not None:
             if max_nbytes < nbytes:
                 raise InvalidArgumentError(f"max_nbytes must be at least nbytes, {nbytes}, not {max_nbytes}")
@@ -98,13 +74,14 @@ class Core:
         lease = self.pools.allocate(pool, kind, queue, nbytes, alignment, shareable, tag, max_nbytes)
         return lease, lease.block.address, nbytes, False
 
-    def duplicate(self, source: Region, kind: Kind, pool: PoolState, queue: Queue) -> Span:
+    def duplicate(self, source: Region, kind: Kind, pool: PoolState, queue: Queue) -> Region:
         """New memory with the region's elements, packed, copied on `queue` after the work on them so far."""
-        lease, address, _, _ = span = self.allocate(source.nbytes, kind, pool, queue)
+        lease, address, _, _ = self.allocate(source.nbytes, kind, pool, queue)
+        target = Region(lease, address, False, source.dtype, source.shape)
         if source.nbytes:
-            ordering.order_after_users(queue, source.lease)
-            self.mover.copy(queue, Region(lease, address, False, source.dtype, source.shape), source)
-        return span
+            access.order_after_users(queue, source.lease)
+            self.router.copy(queue, target, source)
+        return target
 
     def free_memory(self) -> int | None:
         try:
@@ -115,25 +92,3 @@ class Core:
 
 core_of: Callable[[Lease], Core] = attrgetter("origin.core")
 """The core that made a lease. The layers below hold it without knowing its type."""
-
-
-def check_alive(lease: Lease) -> None:
-    if lease.block.watch() is not lease:
-        raise InvalidArgumentError(
-            "the garbage collector has released this memory: it was part of a reference cycle, and is being "
-            "used from a __del__ method; finish with it before it becomes garbage"
-        )
-    if lease.origin.has_moved():
-        raise InvalidArgumentError(
-            f"the tensor that owned the memory at {lease.block.address:#x} has moved its bytes, as "
-            "share_memory_(), resize_() and sending it to a worker do; import the tensor again"
-        )
-
-
-def check_writable(region: Region, action: str) -> None:
-    if region.read_only:
-        raise InvalidArgumentError(f"cannot {action} read-only memory; take a copy() and write to that")
-    if region.overlaps_itself():
-        raise InvalidArgumentError(
-            f"cannot {action} a view whose strides {region.strides} make elements overlap; write to a copy"
-        )

@@ -8,8 +8,8 @@ import re
 import weakref
 from typing import NamedTuple, cast
 
+from dnnl_mem import _os
 from dnnl_mem._caller import warn
-from dnnl_mem.drivers import importing
 from dnnl_mem.drivers.base import Backend, DeviceInfo, Driver, ForkedError
 from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, UnsupportedError
 
@@ -45,7 +45,7 @@ def load(backend: str) -> Backend:
             f"{backend} was started before this process was forked and cannot be used in it; "
             "start workers with multiprocessing's 'spawn' method"
         )
-    with importing.lock:
+    with _os.import_lock:
         return cast(Backend, importlib.import_module(f"dnnl_mem.drivers.{backend}"))
 
 
@@ -83,7 +83,7 @@ def parse_name(text: str, source: str = "device") -> tuple[str, str]:
 def open_device(device: object, share: Driver | None) -> Driver:
     """Open the given device. With none, open the one that `DNNL_MEM_DEVICE` names, or else the best one."""
     if not (device is None or isinstance(device, str | DeviceInfo)):
-        with importing.lock:
+        with _os.import_lock:
             from dnnl_mem.drivers import sim
 
         if not isinstance(device, sim.SimulatedDevice):

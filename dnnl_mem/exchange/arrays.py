@@ -5,26 +5,26 @@ from __future__ import annotations
 import numpy as np
 
 from dnnl_mem.core import pins
-from dnnl_mem.core.state import Core
+from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.dialect import Elements
 from dnnl_mem.exchange import capsule, handover
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.region import Region
-from dnnl_mem.runtime import ordering, reach
+from dnnl_mem.runtime import access, undeclared
 
 
-def host_array(core: Core, region: Region) -> host.Array:
-    lease = region.lease
+def as_array(region: Region) -> host.Array:
+    lease, core = region.lease, core_of(region.lease)
     if not lease.origin.host_accessible:
         raise TypeError(
             f"NumPy cannot reach {lease.origin.kind} memory on {core.driver.info.name}; "
             "use map() to work on it, or a view's download() for a copy"
         )
-    core.check_usable(lease, region.nbytes, "export")
-    ordering.wait_for_users(lease)
+    access.check_usable(lease, region.nbytes, "export")
+    access.wait_for_users(lease)
     export = handover.share(core, lease, is_array=True)
     if not lease.origin.maps_directly:
-        reach.share_on_host(core.frameworks, lease, export)
+        undeclared.share_on_host(lease, export)
     export.__array_interface__ = host.interface(
         region.address, region.dtype, region.shape, region.strides, region.read_only
     )
@@ -43,7 +43,7 @@ def device_interface(core: Core, region: Region, name: str) -> dict[str, object]
     strides = handover.strides_of(region)
     if region.nbytes and any(offset % dtype.itemsize for offset in (region.address, *(strides or ()))):
         raise AttributeError(f"{name} cannot describe misaligned elements; export a copy()")
-    core.check_usable(lease, region.nbytes, "export")
+    access.check_usable(lease, region.nbytes, "export")
     if region.nbytes:
         handover.to_unknown_stream(core, lease)
     return dialect.describe(

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from dnnl_mem.core import copying
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.base import Kind
@@ -24,9 +23,10 @@ from dnnl_mem.layout import host
 from dnnl_mem.layout.geometry import Shape
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.pools import new_array
-from dnnl_mem.runtime import ordering, reach
+from dnnl_mem.runtime import access, undeclared
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
+from dnnl_mem.transfer.ends import host_array
 
 if TYPE_CHECKING:
     from typing_extensions import CapsuleType
@@ -54,7 +54,7 @@ def export(
 ) -> CapsuleType:
     """Do `__dlpack__`."""
     lease, nbytes, dtype = region.lease, region.nbytes, region.dtype
-    core.check_usable(lease, nbytes, "export")
+    access.check_usable(lease, nbytes, "export")
     if copy is not None and not isinstance(copy, _BOOLEANS):
         raise TypeError(f"copy must be True, False or None, not {type(copy).__name__}")
     versioned = max_version is not None and _pair(max_version, "max_version")[0] >= 1
@@ -67,7 +67,7 @@ def export(
 
     strides, read_only = None, False
     if copied:
-        core.check_access(region, False, "copy")
+        access.check(region, False, "copy")
     else:
         strides, read_only = handover.strides_of(region), region.read_only
         if strides is not None:
@@ -87,20 +87,19 @@ def export(
 
     if copied and not on_device:
         array = new_array(region.shape, dtype)
-        copying.download(core, core.queue_for(lease), array, region, True)
+        core.router.move(core.queue_for(lease), host_array(array), region)
         holder, address = Export(core, None, array), host.address_of(array)
     else:
         if copied:
-            lease, address, _, _ = core.duplicate(region, _DEVICE, core.default_pool, core.service)
-        else:
-            address = region.address
+            region = core.duplicate(region, _DEVICE, core.default_pool, core.service)
+        lease, address = region.lease, region.address
         if nbytes and on_device:
             handover.to_stream(core, lease, number)
         elif nbytes and number != UNORDERED:
-            ordering.wait_for_users(lease)
+            access.wait_for_users(lease)
         holder = handover.share(core, lease, stream, on_device) if nbytes else Export(core, lease)
         if nbytes and not on_device and number != UNORDERED:
-            reach.share_on_host(core.frameworks, lease, holder)
+            undeclared.share_on_host(lease, holder)
     if not nbytes:
         address = 0
         if on_device and not core.driver.dialect.empty_is_null:
@@ -124,7 +123,7 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
         read_only = tensor.read_only or frameworks.is_immutable(x)
         # Where stream numbers are shared so are addresses, and the producer's label is as good as a query.
         labelled = not on_host and dialect.default_stream is not None and described[0] == dialect.device
-        x = x._locate()[1].lease if isinstance(x, Operand) else x
+        x = x._region.lease if isinstance(x, Operand) else x
     _, address, (dtype, shape, strides, low, nbytes) = described
     if not nbytes:
         lease, address, _, _ = core.addresses.null(Kind.HOST if on_host else _DEVICE)
@@ -146,10 +145,10 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     if not (on_host or labelled):
         _check_reachable(core, lease, start)
     queues = () if ordered or on_host else frameworks.queues_of_producer(core.frameworks, x)
-    if queues or lease.block.reach is None or not is_new:
-        reach.share(core.frameworks, lease, queues)
+    if queues or lease.block.undeclared is None or not is_new:
+        undeclared.share(lease, queues)
     if on_host and is_new and origin.movable is None:
-        reach.share_on_host(core.frameworks, lease, lease)
+        undeclared.share_on_host(lease, lease)
     elif not (on_host or ordered):
         for each in (*core.frameworks.current(), *queues):
             each.try_wait()
@@ -159,7 +158,7 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     if not is_new or origin.base is not None:
         handover.to_queue(queue, lease)
     elif queue is not core.service:
-        ordering.declare(queue, lease)
+        access.declare(queue, lease)
     return Region(lease, address, read_only, dtype, shape, strides)
 
 
@@ -182,11 +181,8 @@ def _receive(core: Core, x: Any, queue: Queue) -> tuple[Received, bool, bool]:
     # Where DLPack gives stream numbers no meaning, only our own exports understand them.
     ordered = not on_host and (dialect.default_stream is not None or isinstance(x, Operand))
     stream = dialect.stream_number(queue.expose()) if ordered else None
-    if ordered and core.frameworks.any_captured() and not (queue.is_captured() or frameworks.is_immutable(x)):
-        # The producer would draw our queue into its capture, or break that.
+    if ordered and not frameworks.is_immutable(x) and access.follow_around_capture(queue, core.frameworks):
         stream = UNORDERED
-        for each in core.frameworks.current():
-            each.lead(queue.handle, core.driver)
     try:
         packed = hand_over(stream=stream, max_version=capsule.VERSION)
     except TypeError:

@@ -1,7 +1,7 @@
 """Each framework's habits: where it queues its work, and what it means by a tensor.
 
 A framework is looked at only once the user's program has imported it, and is never made to start its device.
-`runtime/reach.py` says what follows from these queues.
+`runtime/undeclared.py` says what follows from these queues.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from dnnl_mem import _os
+from dnnl_mem import _checks, _os
 from dnnl_mem._caller import any_thread_is_within, is_within
 from dnnl_mem.drivers import registry
 from dnnl_mem.drivers.base import CapturedError, Driver
 from dnnl_mem.errors import UnsupportedError
-from dnnl_mem.runtime import reach
+from dnnl_mem.runtime import undeclared
 from dnnl_mem.runtime.frameworks import Ask, Framework, Frameworks
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
@@ -163,20 +163,24 @@ def known_on(driver: Driver) -> list[Framework]:
 
 def open_device_of(stream: Any) -> tuple[Driver, int | None]:
     """A driver in the context of a framework's stream, and the stream's native handle if it has just one."""
-    if hasattr(stream, "sycl_queue"):
+    is_stream = hasattr(stream, "synchronize")
+    if is_stream and hasattr(stream, "sycl_queue"):
         with _os.import_lock:
             from dnnl_mem.drivers.level_zero import sycl
 
         context, device, handle = sycl.native_queue(stream.sycl_queue)
         return registry.load("level_zero").adopt_device(context, device, None), handle
-    if hasattr(stream, "cuda_stream"):
-        index, handle = stream.device_index, stream.cuda_stream
-    elif hasattr(stream, "device_id") and hasattr(stream, "ptr"):
+    if is_stream and hasattr(stream, "cuda_stream"):
+        index, number = stream.device_index, stream.cuda_stream
+    elif is_stream and hasattr(stream, "device_id") and hasattr(stream, "ptr"):
         # CuPy's default stream is that of whichever device is current.
         index = stream.device_id if stream.device_id >= 0 else sys.modules["cupy"].cuda.runtime.getDevice()
-        handle = stream.ptr
+        number = stream.ptr
     else:
-        raise TypeError(f"stream must be a stream of PyTorch or CuPy, not {type(stream).__name__}")
+        raise TypeError(
+            f"stream must be a CUDA or XPU stream of PyTorch or CuPy, not {type(stream).__name__}"
+        )
+    handle = _checks.handle(number, "the stream's handle")
     return registry.open_device(f"cuda:{index}", None), handle
 
 
@@ -231,11 +235,10 @@ class Attached:
     """Shares every new allocation with a framework's queue, whose kernels may be given bare addresses."""
 
     def __init__(self, frameworks: Frameworks, queue: object) -> None:
-        self._frameworks = frameworks
         frameworks.attach(_queue_of(frameworks, queue))
 
     def allocated(self, lease: Lease, pool: str, offset: int = 0) -> None:
-        reach.share(self._frameworks, lease)
+        undeclared.share(lease)
 
 
 def is_immutable(tensor: object) -> bool:

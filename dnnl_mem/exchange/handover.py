@@ -13,17 +13,15 @@ Invariants:
 
 from __future__ import annotations
 
-from itertools import chain
-
 from dnnl_mem.core.state import Core
 from dnnl_mem.drivers.dialect import UNORDERED
 from dnnl_mem.exchange import frameworks
 from dnnl_mem.layout.geometry import Shape, packed_strides
 from dnnl_mem.layout.host import Carrier
 from dnnl_mem.layout.region import Region
-from dnnl_mem.runtime import graphs, ordering, reach
+from dnnl_mem.runtime import access, undeclared
 from dnnl_mem.runtime.lease import Lease
-from dnnl_mem.runtime.queue import Queue, Relay, capturable
+from dnnl_mem.runtime.queue import Queue, Relay
 
 
 class Export(Carrier):
@@ -43,14 +41,14 @@ def share(
 ) -> Export:
     """A consumer's hold on memory that has been ordered for it. `named` is what names its queue."""
     export, known = Export(core, lease), core.frameworks
-    reach.share(known, lease, frameworks.queues_of_consumer(known, named) if on_device else ())
-    reached = lease.block.reach
-    if not on_device and reached is not None and Relay in map(type, reached.noted):
+    undeclared.share(lease, frameworks.queues_of_consumer(known, named) if on_device else ())
+    use = lease.block.undeclared
+    if not on_device and use is not None and Relay in map(type, use.noted):
         # The consumer will copy on a stream that may be destroyed before we can ask about it.
-        ordering.declare(core.unknown_queues, lease)
+        access.declare(core.unknown_queues, lease)
     # A NumPy array may be passed on to anyone.
     may_be_read = is_array or (known.readers.current() and frameworks.consumer_only_reads())
-    ordering.hand_out(known, lease, (), export if may_be_read else None)
+    access.hand_out(lease, (), export if may_be_read else None)
     return export
 
 
@@ -76,13 +74,13 @@ def to_unknown_stream(core: Core, lease: Lease) -> None:
 
 def to_framework_pool(core: Core, lease: Lease) -> None:
     """The same, with no wait for the device: a framework may grow its pool in the middle of a capture."""
-    ordering.wait_for_users(lease)
-    ordering.declare(core.unknown_queues, lease)
+    access.wait_for_users(lease)
+    access.declare(core.unknown_queues, lease)
 
 
 def to_queue(queue: Queue, lease: Lease) -> None:
-    ordering.order_after_users(queue, lease)
-    ordering.declare(queue, lease, ordered=True)
+    access.order_after_users(queue, lease)
+    access.declare(queue, lease, ordered=True)
 
 
 def to_stream(core: Core, lease: Lease, stream: int | None) -> None:
@@ -91,21 +89,19 @@ def to_stream(core: Core, lease: Lease, stream: int | None) -> None:
     handle = default if stream is None else stream
     if handle == UNORDERED:
         core.unknown_queues.settle()
-        ordering.declare(core.unknown_queues, lease)
+        access.declare(core.unknown_queues, lease)
     elif handle is not None and (queue := _stream_of_ours(core, handle)) is not None:
         to_queue(queue, lease)
     elif handle is None or default is None:
         to_unknown_stream(core, lease)
     elif (queue := _current_queue(core, handle)) is not None:
         # `share` makes it a user, and unlike a guest, one that is forgotten once others have taken its place.
-        ordering.order_after_users(queue, lease)
-        if queue.is_captured():
-            queue.keep_in_graph(lease)
+        access.order_after_users(queue, lease)
+        access.keep_if_captured(queue, lease)
     else:
-        ordering.order_native_after_users(handle, lease)
-        if (capture := core.driver.capture) is None or not graphs.keep(capture, handle, lease):
+        if not access.hand_to_native(handle, lease):
             core.unknown_queues.settle()
-        ordering.declare(core.unknown_queues, lease)
+        access.declare(core.unknown_queues, lease)
 
 
 def _stream_of_ours(core: Core, handle: int) -> Queue | None:
@@ -115,10 +111,8 @@ def _stream_of_ours(core: Core, handle: int) -> Queue | None:
         return service
     if handle == dialect.default_stream:
         return None
-    for queue in chain(core.queues.live(), capturable(core.context)):
-        if queue.handle == handle and not (queue.is_frameworks or (queue.borrowed and queue.closed)):
-            return queue
-    return None
+    usable = [queue for queue in core.queues.named(handle) if not queue.is_frameworks]
+    return min(usable, key=lambda queue: queue.peers is not core.queues, default=None)
 
 
 def _current_queue(core: Core, handle: int) -> Queue | None:

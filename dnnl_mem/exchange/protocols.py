@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dnnl_mem.core.handles import Operand
+from dnnl_mem.core.state import core_of
 from dnnl_mem.exchange import arrays, dlpack, handover
 from dnnl_mem.layout.host import Array
 from dnnl_mem.runtime.lease import Holder, Lease
@@ -38,12 +39,14 @@ class Exchangeable(Operand):
         that stream has finished with it. This blocks for a consumer on the host, and for a stream that the
         driver cannot order. What cannot be exported as asked raises `BufferError`.
         """
-        core, region = self._locate()
+        region = self._region
+        core = core_of(region.lease)
         return dlpack.export(core, region, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The CPU for host-accessible memory, else the engine's device."""
-        core, region = self._locate()
+        region = self._region
+        core = core_of(region.lease)
         return dlpack.device_of(core, region.lease)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -51,7 +54,7 @@ class Exchangeable(Operand):
 
         Unlike a map, it does not exclude later copies and fills. Device memory raises `TypeError`.
         """
-        return np.array(arrays.host_array(*self._locate()), dtype, copy=copy)
+        return np.array(arrays.as_array(self._region), dtype, copy=copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
@@ -70,7 +73,8 @@ class Exchangeable(Operand):
         )
 
     def _lend(self, name: str) -> dict[str, object]:
-        core, region = self._locate()
+        region = self._region
+        core = core_of(region.lease)
         interface = arrays.device_interface(core, region, name)
         export = handover.share(core, region.lease, interface, on_device=True)
         self._lent = {**getattr(self, "_lent", {}), region.lease: export}

@@ -7,7 +7,7 @@ from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.ipc import server
 from dnnl_mem.ipc.handle import Contents, IpcHandle, Key, seal
 from dnnl_mem.ipc.importing import Imported
-from dnnl_mem.runtime import ordering
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.lease import Lease, Span
 
 
@@ -19,7 +19,7 @@ def export(span: Span) -> IpcHandle:
     if nbytes:
         key, offset = _locate(lease, address)
         # No stream of another process can be ordered after ours.
-        ordering.wait_for_users(lease, core.queue_for(lease))
+        access.wait_for_users(lease, core.queue_for(lease))
     return seal(Contents(key, core.driver.info.backend, lease.origin.kind, offset, nbytes, read_only))
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dnnl_mem.drivers import importing
+from dnnl_mem import _os
 from dnnl_mem.errors import InvalidArgumentError
 
 DType = np.dtype[Any]
@@ -146,7 +146,7 @@ def _from_name(name: str) -> DType:
                 f"unknown dtype {name[:80]!r}; use a NumPy name or one of {', '.join(NARROW_FLOATS)}"
             ) from None
     try:
-        with importing.lock:
+        with _os.import_lock:
             real: DType = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
     except (ImportError, AttributeError):
         return np.dtype(f"u{NARROW_FLOATS[name]}", metadata={_METADATA_KEY: name})

@@ -56,6 +56,14 @@ def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     return sum(each for each in lengths if each < 0), sum(each for each in lengths if each > 0) + itemsize
 
 
+def offsets(shape: Shape, strides: Shape, starts: Any = 0) -> host.Array:
+    """The offset of each index from each of the `starts`, in C order."""
+    found = np.asarray(starts, np.int64).ravel()
+    for extent, stride in zip(shape, strides, strict=True):
+        found = np.add.outer(found, np.arange(extent) * stride).ravel()
+    return found
+
+
 def broadcasts(source: Shape, shape: Shape) -> bool:
     """Whether NumPy assigns a source of one shape to a destination of the other."""
     pairs = zip_longest(reversed(source), reversed(shape), fillvalue=1)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dnnl_mem import _os
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
@@ -37,8 +38,6 @@ MEMORY = memoryview(_SPACE).cast("B")
 """The whole address space, indexed by address. Never slice it; see `bytes_at`."""
 WORDS = MEMORY.cast("Q")
 """The same in 8-byte words, indexed by an eighth of the address."""
-# Giving up the GIL costs more than a short copy. And `c_void_p` converts an integer fastest, a size too.
-_move_keeping_gil = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("memmove", ctypes.PyDLL(None)))
 
 
 class Carrier:
@@ -90,7 +89,8 @@ def address_of(array: Array) -> int:
 
 
 def move(dst: int, src: int, nbytes: int) -> None:
-    (_move_keeping_gil if nbytes <= _QUICK_BYTES else ctypes.memmove)(dst, src, nbytes)
+    # Giving up the GIL costs more than a short copy.
+    (_os.move_keeping_gil if nbytes <= _QUICK_BYTES else ctypes.memmove)(dst, src, nbytes)
 
 
 def as_array(data: object, name: str) -> tuple[Array, bool]:

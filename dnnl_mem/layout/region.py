@@ -164,11 +164,28 @@ class Region:
         region.rows, region.row_limit, region._ghost = rows, self.shape[0], self._ghost
         return region
 
-    def under(self, lease: Lease) -> Region:
-        """The same elements, through another lease of their bytes."""
+    def as_bytes(self) -> Region:
+        """The same elements as plain bytes."""
         region = copy.copy(self)
-        region.lease = lease
+        region.dtype = geometry.opaque(self.dtype.itemsize)
         return region
+
+    def runs(self) -> tuple[list[int], int, Shape, Shape]:
+        """The bytes as a checker takes them: where each row starts, and what lies from each start."""
+        if self.dense:
+            return [self.address], self.nbytes, (), ()
+        if self.rows is None:
+            return [self.address], self.dtype.itemsize, self.shape, self.strides
+        starts = [self.address + row * self.strides[0] for row in self.rows.tolist()]
+        return starts, self.dtype.itemsize, self.shape[1:], self.strides[1:]
+
+    def check_writable(self, action: str) -> None:
+        if self.read_only:
+            raise InvalidArgumentError(f"cannot {action} read-only memory; take a copy() and write to that")
+        if self.overlaps_itself():
+            raise InvalidArgumentError(
+                f"cannot {action} a view whose strides {self.strides} make elements overlap; write to a copy"
+            )
 
     def extent(self) -> tuple[int, int]:
         """The lowest address touched and the end of the highest; for many rows, those of their table."""

@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from dnnl_mem.drivers.groups import VirtualMemory
-from dnnl_mem.pool import territory
 from dnnl_mem.pool.arena import round_up
 from dnnl_mem.pool.heap import Heap, Usage
 from dnnl_mem.pool.ledger import NeverFitsError
@@ -42,11 +41,7 @@ class _Reservations(Placement):
         return list(self.table.reservations.items())
 
     def dedicate(self, size: int, alignment: int) -> Place:
-        size = round_up(size, self.table.memory.page_size)
-        start = self.table.memory.reserve(size)
-        self.table.reservations[start] = size
-        territory.add(start, 1)
-        return start, DEDICATED
+        return self.table.reserve(round_up(size, self.table.memory.page_size)), DEDICATED
 
     def give(self, address: int, size: int, size_class: int) -> None:
         self._idle.add(address)

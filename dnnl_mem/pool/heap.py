@@ -252,7 +252,7 @@ class Heap:
         try:
             for block, _ in cache.pop_returned:
                 self._parked[block] = cache
-                is_unused = block.guests is None and block.reach is None
+                is_unused = block.guests is None and block.undeclared is None
                 if is_unused or not end_use(block, cache.queue) or block.size_class == DEDICATED:
                     self._free(block, cache)
                 if not cache.returned:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.errors import Error, OutOfMemoryError
-from dnnl_mem.pool import territory
+from dnnl_mem.pool import address_map
 from dnnl_mem.pool.arena import round_up
 from dnnl_mem.pool.policy import Defer, Provider
 from dnnl_mem.runtime.cleanup import Call, after
@@ -58,6 +58,12 @@ class PageTable:
 
     def contains(self, address: int) -> bool:
         return address - address % self.memory.page_size in self.mapped
+
+    def reserve(self, nbytes: int) -> int:
+        start = self.memory.reserve(nbytes)
+        self.reservations[start] = nbytes
+        address_map.add(start, nbytes, self._provider.heap)
+        return start
 
     def cut_into_pages(
         self, gaps: list[tuple[int, int]], start: int, end: int, small: int = 0
@@ -113,7 +119,6 @@ class PageTable:
 
     def map(self, run: list[Page]) -> None:
         address, size = run[0].address, run[0].size
-        territory.add(address, len(run) * size)
         try:
             self.memory.map(address, [page.handle for page in run], size)
             self._record(run, mapped=True)

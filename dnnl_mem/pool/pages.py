@@ -231,13 +231,12 @@ class Pages:
         size = max(at_least, round_up(size, self._page))
         while True:
             try:
-                start = self._table.memory.reserve(size)
+                start = self._table.reserve(size)
                 break
             except OutOfMemoryError:
                 if size == at_least:
                     raise
                 size = max(at_least, round_up(size // 4, self._page))
-        self._reservations[start] = size
         self.free.walls.add(start)
         self._rebuild_holes()
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import NoneType
 from typing import NamedTuple
 
+import attrs
+
 from dnnl_mem.drivers.base import Kind
+from dnnl_mem.pool.address_map import HeapRef
 from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.runtime.cleanup import Call
 from dnnl_mem.runtime.context import Context
@@ -42,7 +46,8 @@ class Policy(NamedTuple):
 UNPOOLED = Policy(max_poolable=0)
 
 
-class Provider(NamedTuple):
+@attrs.define(eq=False)
+class Provider:
     """The driver calls that a heap takes segments from, and the ledger that they are charged to."""
 
     context: Context
@@ -52,3 +57,5 @@ class Provider(NamedTuple):
     free: Callable[[int], object]
     alignment: int = MIN_ALIGNMENT
     granularity: int = 1
+    heap: HeapRef = NoneType
+    """The pool's heap that it serves, held weakly."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DeviceLostError, OutOfMemoryError
-from dnnl_mem.pool import report, territory
+from dnnl_mem.pool import address_map, report
 from dnnl_mem.pool.environment import read_environment
 from dnnl_mem.pool.heap import Heap
 from dnnl_mem.pool.ledger import Ledger, LimitError, NeverFitsError
@@ -24,7 +24,7 @@ from dnnl_mem.pool.pool_heap import PoolHeap
 from dnnl_mem.pool.shortage import NotYourTurnError, Shortage
 from dnnl_mem.pool.state import PoolState, Settings, Shortcuts
 from dnnl_mem.pool.tracing import Tracer
-from dnnl_mem.runtime import backlog, cleanup
+from dnnl_mem.runtime import access, backlog, cleanup
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue, Queues
 
@@ -79,10 +79,8 @@ class Pools:
         max_nbytes: int | None,
     ) -> Lease:
         attempt = partial(pool.allocate, kind, queue, nbytes, alignment, shareable, max_nbytes)
-        lease = self.insist(pool, kind, nbytes, attempt)
+        lease = self.insist(pool, kind, nbytes, partial(access.allocating, pool.sleep, queue, attempt))
         lease.block.tag = tag
-        if queue.is_captured():
-            queue.keep_in_graph(lease)
         for observer in self.observers:
             observer.allocated(lease, pool.name)
         return lease
@@ -137,7 +135,8 @@ class Pools:
 
     def contains(self, address: int) -> bool:
         """Whether the address lies in a pool's memory, leased or free."""
-        return territory.may_hold(address) and any(heap.contains(address) for heap in self.heaps())
+        heap = address_map.heap_at(address)
+        return heap is not None and heap.context is self.context and heap.contains(address)
 
     def _refuse_the_impossible(self, pool: PoolState, kind: Kind, nbytes: int) -> None:
         limit, total = pool.settings.limit, self.context.driver.info.total_memory
@@ -187,12 +186,8 @@ class Pools:
 
 def find(address: int) -> Lease | None:
     """The live lease, of any engine's pools, that holds `address`."""
-    if territory.may_hold(address):
-        for engine in _engines:
-            for heap in () if engine.context.forked else engine.heaps():
-                if (lease := heap.find(address)) is not None:
-                    return lease
-    return None
+    heap = address_map.heap_at(address)
+    return None if heap is None else heap.find(address)
 
 
 def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

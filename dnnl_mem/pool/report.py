@@ -14,7 +14,7 @@ from dnnl_mem.errors import OutOfMemoryError
 from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.pool.pool_heap import PoolHeap
 from dnnl_mem.pool.state import PoolState
-from dnnl_mem.runtime.lease import Holder, Lease
+from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.ordering import busy_guests
 
 _HOLDERS_NAMED = 5
@@ -78,12 +78,12 @@ def stats(
     )
 
 
-def snapshot(heaps: Iterable[PoolHeap], holders: Iterable[Holder]) -> list[BlockInfo]:
+def snapshot(heaps: Iterable[PoolHeap], holders: Iterable[tuple[Lease | None, str]]) -> list[BlockInfo]:
     """The blocks that are not free, largest first."""
     roles: defaultdict[int, set[str]] = defaultdict(set)
-    for holder in holders:
-        if holder.lease is not None:
-            roles[id(holder.lease.block)].add(holder.role)
+    for lease, role in holders:
+        if lease is not None:
+            roles[id(lease.block)].add(role)
     found = []
     for heap in heaps:
         for block, cache in heap.blocks():
@@ -113,7 +113,7 @@ def out_of_memory(
     totals = stats(pool.heaps, pool.ledger, kind)
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    holding = [heap for heap in heaps if not (heap.kind is Kind.DEVICE and heap.pool.door.is_shut)]
+    holding = [heap for heap in heaps if not (heap.kind is Kind.DEVICE and heap.pool.sleep.asleep)]
     for info in snapshot([heap for heap in holding if heap.kind is kind], ()):
         label = repr(info.tag[:80]) if info.tag is not None else info.call_site or "untagged"
         label += "" if info.pool == pool.name else f" in {info.pool}"

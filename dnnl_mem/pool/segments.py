@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dnnl_mem.drivers.base import Kind
-from dnnl_mem.pool import territory
+from dnnl_mem.pool import address_map
 from dnnl_mem.pool.arena import Arena, round_up
 from dnnl_mem.pool.policy import MIB, TIGHT_LIMIT, Defer, IsIdle, Policy, Provider
 
@@ -103,7 +103,7 @@ class Segments:
         total = round_up(total, provider.granularity)
         base = provider.ledger.acquire(provider.kind, total, provider.allocate)
         self.owned[base] = (total, size_class)
-        territory.add(base, total)
+        address_map.add(base, total, provider.heap)
         self.reserved += total
         insort(self._bases, base)
         arena, address = self.arenas[size_class], round_up(base, alignment)

@@ -18,9 +18,9 @@ from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.pool.outlet import Outlet, open_outlet
 from dnnl_mem.pool.policy import TIGHT_LIMIT, UNPOOLED, Policy, Provider
 from dnnl_mem.pool.pool_heap import PoolHeap
-from dnnl_mem.runtime import ordering, visits
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.context import Context
-from dnnl_mem.runtime.lease import Door, Lease, Origin
+from dnnl_mem.runtime.lease import Lease, Origin, SleepState
 from dnnl_mem.runtime.queue import Queue
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class PoolState:
         self.closed = False
         # The kind that sleeps and grows: what a request for device memory gives.
         self.device_kind = context.driver.resolve_kind(Kind.DEVICE, settings.options)
-        self.door = Door(name)
+        self.sleep = SleepState(name)
         # While its memory is given up, whether the blocks' bytes were kept.
         self.kept: bool | None = None
         self.heaps: WeakList[PoolHeap] = WeakList()
@@ -150,8 +150,8 @@ class PoolState:
             finally:
                 self._changing = False
 
-    def shut_door(self) -> None:
-        self.door.shut()
+    def mark_asleep(self) -> None:
+        self.sleep.asleep = True
         self._shortcuts.clear()
 
     def outlet(self, kind: Kind, queue: Queue, shareable: bool = False, growable: bool = False) -> Outlet:
@@ -169,29 +169,24 @@ class PoolState:
     def allocate(
         self, kind: Kind, queue: Queue, nbytes: int, alignment: int, shareable: bool, max_nbytes: int | None
     ) -> Lease:
-        growable, size, visit = max_nbytes is not None, nbytes, visits.Visit(tuple, self.door)
+        growable, size = max_nbytes is not None, nbytes
         if max_nbytes is not None:
             # Addresses that the whole device could not fill are not worth reserving.
             size = max(1, min(max_nbytes, self.context.driver.info.total_memory or max_nbytes))
-        try:
-            visits.under_way.append(visit)
-            self.door.check()
-            outlet = self.outlet(kind, queue, shareable, growable)
-            if (lease := outlet.take(size, alignment)) is None:
-                # A finalizer is allocating in the middle of the heap's own work, or the pool has just closed.
-                outlet = self._new_outlet(self._new_heap((kind, shareable, growable), UNPOOLED), queue)
-                lease = outlet.take(size, alignment)
-                assert lease is not None
-            if max_nbytes is not None:
-                assert isinstance(outlet.heap, GrowingHeap)
-                lease.block.nbytes, lease.block.max_nbytes = 0, max_nbytes
-                outlet.heap.back(lease.block, nbytes)
-                lease.block.nbytes = nbytes
-            if self.settings.zero_init and nbytes:
-                ordering.zero(queue, lease, lease.block.address, nbytes)
-            return lease
-        finally:
-            visits.under_way.remove(visit)
+        outlet = self.outlet(kind, queue, shareable, growable)
+        if (lease := outlet.take(size, alignment)) is None:
+            # A finalizer is allocating in the middle of the heap's own work, or the pool has just closed.
+            outlet = self._new_outlet(self._new_heap((kind, shareable, growable), UNPOOLED), queue)
+            lease = outlet.take(size, alignment)
+            assert lease is not None
+        if max_nbytes is not None:
+            assert isinstance(outlet.heap, GrowingHeap)
+            lease.block.nbytes, lease.block.max_nbytes = 0, max_nbytes
+            outlet.heap.back(lease.block, nbytes)
+            lease.block.nbytes = nbytes
+        if self.settings.zero_init and nbytes:
+            access.zero(queue, lease, lease.block.address, nbytes)
+        return lease
 
     def retire(self, queue: Queue | None = None) -> None:
         """Stop caching for one queue, or for all. Finalizers may call this."""
@@ -209,7 +204,7 @@ class PoolState:
         outlet = open_outlet(heap, queue)
         outlet.core, outlet.shareable = self._core(), heap.shareable
         if heap.kind is self.device_kind:
-            self.door.guard(outlet)
+            outlet.sleep = self.sleep
         return outlet
 
     def _no_pages(self, action: str) -> UnsupportedError:
@@ -258,7 +253,7 @@ class PoolState:
             provider = Provider(context, kind, self.ledger, allocate, partial(driver.free, kind))
         memory = (driver.demand_paging or driver.virtual_memory) if growable else None
         heap = GrowingHeap(provider, memory, self.heaps) if memory else PoolHeap(provider, policy, self.heaps)
-        heap.pool, heap.shareable = self, shareable
+        heap.pool, heap.shareable, provider.heap = self, shareable, weakref.ref(heap)
         self.heaps.add(heap)
         return heap
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TextIO
 
-from dnnl_mem.drivers import importing
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.runtime.lease import Lease
@@ -112,7 +112,7 @@ class Timeline(_Follower):
             ledger.observers = [observer for observer in ledger.observers if observer != ours]
 
     def write(self, file: TextIO) -> None:
-        with importing.lock:
+        with _os.import_lock:
             import json
 
         file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')

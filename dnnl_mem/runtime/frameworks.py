@@ -1,6 +1,6 @@
 """The queues on which frameworks put their work: the driver's default one, and each one's current one.
 
-`exchange/frameworks.py` says how each framework is asked, and `reach` what follows from the answer.
+`exchange/frameworks.py` says how each framework is asked, and `undeclared` what follows from the answer.
 """
 
 from __future__ import annotations

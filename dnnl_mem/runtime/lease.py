@@ -17,7 +17,6 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.runtime.context import Context
@@ -25,10 +24,11 @@ from dnnl_mem.runtime.keeper import Keeper
 from dnnl_mem.runtime.queue import Queue
 
 if TYPE_CHECKING:
-    from dnnl_mem.runtime.reach import Reach
+    from dnnl_mem.runtime.undeclared import UndeclaredUse
 
 # Looking up an enum's member is slow, and every import of a tensor comes through here.
-_ON_HOST, _SHARED, _UNKNOWN = (Kind.HOST, Kind.SHARED), Kind.SHARED, Kind.UNKNOWN
+_ON_HOST, _ON_DEVICE = (Kind.HOST, Kind.SHARED), (Kind.DEVICE, Kind.SHARED)
+_SHARED, _UNKNOWN = Kind.SHARED, Kind.UNKNOWN
 
 DECLARED = math.inf
 """The ticket of a use that may go on for as long as the lease lives, such as a foreign kernel's."""
@@ -54,7 +54,6 @@ class Block:
         "max_nbytes",
         "nbytes",
         "on_drop",
-        "reach",
         "reusable_for",
         "saved",
         "site",
@@ -62,6 +61,7 @@ class Block:
         "size_class",
         "suballocated",
         "tag",
+        "undeclared",
         "watch",
     )
 
@@ -80,7 +80,7 @@ class Block:
         # The queues other than home that have used it, each with the ticket of its last use.
         self.guests: dict[Queue, float] | None = None
         # Set once a framework can reach it.
-        self.reach: Reach | None = None
+        self.undeclared: UndeclaredUse | None = None
         self.tag: str | None = None
         self.site: str | None = None
         self.saved: tuple[Saved, ...] = ()
@@ -111,6 +111,19 @@ class Movable(Protocol):
         """Keep the bytes from being reused, if they are moved, until the queue's work so far has ended."""
 
 
+class SleepState:
+    """Whether a pool is asleep, as the gate must know of its memory."""
+
+    __slots__ = ("asleep", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.asleep = False
+
+
+ALWAYS_AWAKE = SleepState("")
+
+
 class Origin:
     """Where a lease's memory comes from, and on what terms: a pool's heap, or someone who lent it."""
 
@@ -119,18 +132,20 @@ class Origin:
         "base",
         "context",
         "core",
-        "door",
         "home",
         "host_accessible",
         "keeper",
+        "kernels_reach",
         "kind",
         "lender",
         "maps_directly",
         "movable",
+        "needs_check",
+        "on_device",
         "owner",
         "pooled",
         "shareable",
-        "suspect",
+        "sleep",
     )
 
     def __init__(
@@ -155,9 +170,12 @@ class Origin:
         self.base: Lease | None = None
         self.movable: Movable | None = None
         # That of the pool which the memory sleeps with, also if it is borrowed from there.
-        self.door: Door | None = None
+        self.sleep = ALWAYS_AWAKE
         # Each use has more to check than that the lease is alive.
-        self.suspect = kind is _UNKNOWN
+        self.needs_check = kind is _UNKNOWN
+        self.on_device = kind in _ON_DEVICE
+        # The driver's fills and kernels can touch it.
+        self.kernels_reach = pooled or self.on_device or context.driver.traits.host_only
         self.host_accessible = kind in _ON_HOST or (vouched and kind is _UNKNOWN)
         self.maps_directly = self.host_accessible and (
             kind is not _SHARED or context.driver.traits.shared_maps_directly
@@ -176,41 +194,17 @@ class Lease:
     block: Block
     origin: Origin
 
-
-class Door:
-    """Shut while a pool sleeps. Its outlets are suspect only then, so memory that is awake is not checked."""
-
-    __slots__ = ("_guarded", "is_shut", "name")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.is_shut = False
-        self._guarded: WeakList[Origin] = WeakList()
-
-    def guard(self, origin: Origin) -> None:
-        origin.door = self
-        self._guarded.add(origin)
-        if self.is_shut:
-            origin.suspect = True
-
-    def shut(self) -> None:
-        self.is_shut = True
-        for origin in self._guarded:
-            origin.suspect = True
-
-    def open(self) -> None:
-        self.is_shut = False
-        for origin in self._guarded:
-            origin.suspect = False
-
-    def check(self) -> None:
-        if self.is_shut:
-            raise InvalidArgumentError(f"{self.name} is asleep; wake() it before using it or its memory")
-
-
-def check_awake(lease: Lease) -> None:
-    if (door := lease.origin.door) is not None:
-        door.check()
+    def check_alive(self) -> None:
+        if self.block.watch() is not self:
+            raise InvalidArgumentError(
+                "the garbage collector has released this memory: it was part of a reference cycle, and is "
+                "being used from a __del__ method; finish with it before it becomes garbage"
+            )
+        if self.origin.movable is not None and self.origin.has_moved():
+            raise InvalidArgumentError(
+                f"the tensor that owned the memory at {self.block.address:#x} has moved its bytes, as "
+                "share_memory_(), resize_() and sending it to a worker do; import the tensor again"
+            )
 
 
 def with_bases(lease: Lease) -> tuple[Lease, ...]:

@@ -1,7 +1,5 @@
 """In-order queues, and what they keep alive. They know nothing of memory; `ordering` does.
 
-`keep` follows its work inside a `try`, and is repeated in the handler. Ctrl-C could cut a `finally` short.
-
 While a queue is captured, nothing can be learnt of its earlier work: it is never idle, and a wait for it
 raises `CapturedError`. Its new work goes into a graph, which follows other queues by a wait on the host.
 """
@@ -9,7 +7,8 @@ raises `CapturedError`. Its new work goes into a graph, which follows other queu
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeVar
 
@@ -28,6 +27,8 @@ _FENCE_BYTES = 8 << 20
 _Queue = TypeVar("_Queue", bound="Queue")
 
 _capturable: WeakList[Queue] = WeakList()
+# The queues of all engines. Several may stand for one native queue.
+_by_handle: dict[int, WeakList[Queue]] = {}
 
 
 class Queue:
@@ -90,6 +91,11 @@ class Queue:
             self.exposed = True
         return self.handle
 
+    def is_valid_on(self, device: Hashable) -> bool:
+        """Whether it is a queue of the device with this identity, and its owner cannot have destroyed it."""
+        gone = self.backlog.handed_back or (self.borrowed and self.closed)
+        return not gone and self.context.driver.traits.identity == device
+
     def refuse_capture(self, action: str) -> None:
         if self.is_captured():
             raise CapturedError.of(self.handle, action)
@@ -110,6 +116,13 @@ class Queue:
         """Block until the work so far has ended."""
         while not self.backlog.synchronize(WAIT_SLICE_SECONDS):
             pass
+
+    def wait_to_close(self) -> None:
+        """`wait`, unless all of its work is in the graph that it was borrowed for, which keeps that alive."""
+        if self.borrowed_in and self.borrowed_in == self.graph():
+            self.backlog.advance(next(self.backlog.tickets))
+        else:
+            self.wait()
 
     def try_wait(self) -> bool:
         """`wait`, unless a capture forbids it; say whether the work has ended."""
@@ -273,18 +286,30 @@ class Relay(Queue):
 class Queues:
     """The live queues of one engine."""
 
-    __slots__ = ("__weakref__", "_roster", "context")
+    __slots__ = ("__weakref__", "_queues", "context")
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._roster: WeakList[Queue] = WeakList()
+        self._queues: WeakList[Queue] = WeakList()
 
     def live(self) -> list[Queue]:
-        return [queue for queue in self._roster if not queue.backlog.handed_back]
+        return [queue for queue in self._queues if not queue.backlog.handed_back]
 
     def created(self, handle: int) -> Queue | None:
         """The queue of ours that has this handle."""
-        return next((queue for queue in self._roster if queue.handle == handle and not queue.borrowed), None)
+        return next(
+            (each for each in _by_handle.get(handle, ()) if each.peers is self and not each.borrowed), None
+        )
+
+    def named(self, handle: int) -> list[Queue]:
+        """The queues that have this handle and are still valid: ours, and those that a framework has too."""
+        identity = self.context.driver.traits.identity
+        return [
+            queue
+            for queue in _by_handle.get(handle, ())
+            if (queue.peers is self or (queue.exposed and queue.context.driver.capture))
+            and queue.is_valid_on(identity)
+        ]
 
     def create(self, priority: Priority = Priority.NORMAL) -> Queue:
         return self._own(Queue(self, self.context.driver.create_stream(priority), borrowed=False))
@@ -304,14 +329,23 @@ class Queues:
         with contextlib.suppress(CapturedError):
             queue.borrowed_in = queue.graph()
         queue.hand_back = self.context.finalize(queue, _hand_back, queue.backlog, owner)
-        self._roster.add(queue)
-        return queue
+        return self._add(queue)
 
     def _own(self, queue: _Queue) -> _Queue:
         destroy = partial(self.context.driver.destroy_stream, queue.handle)
         self.context.finalize(queue, after, self.context, [queue.backlog], lambda: None, [destroy])
-        self._roster.add(queue)
+        return self._add(queue)
+
+    def _add(self, queue: _Queue) -> _Queue:
+        self._queues.add(queue)
+        _by_handle.setdefault(queue.handle, WeakList()).add(queue)
+        weakref.finalize(queue, _forget_handle, queue.handle).atexit = False
         return queue
+
+
+def _forget_handle(handle: int) -> None:
+    if not any(_by_handle.get(handle, ())):
+        _by_handle.pop(handle, None)
 
 
 def order_native(ours: Driver, leader: int, theirs: Driver, follower: int, for_reuse: bool = False) -> None:
@@ -339,21 +373,11 @@ def _hand_back(backlog: Backlog, owner: object) -> None:
     after(backlog.context, waited, [owner].clear, [disown])
 
 
-def capturable(context: Context) -> list[Queue]:
-    """The queues, of any engine on this device, that a framework could capture and that are still valid."""
-    identity = context.driver.traits.identity
-    return [
-        queue
-        for queue in _capturable
-        if queue.context.driver.traits.identity == identity
-        and not (queue.backlog.handed_back or (queue.borrowed and queue.closed))
-    ]
-
-
 def _wait_for_device(context: Context, any_captured: Callable[[], bool]) -> None:
     action = "wait for the whole device, as memory exported to an unknown stream needs"
-    for queue in capturable(context):
-        queue.refuse_capture(action)
+    for queue in _capturable:
+        if queue.is_valid_on(context.driver.traits.identity):
+            queue.refuse_capture(action)
     if any_captured():
         raise CapturedError(
             f"a framework is capturing a graph, so we cannot {action}; do that before or after"

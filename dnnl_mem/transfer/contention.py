@@ -43,8 +43,7 @@ class Watch:
             self._stalled += now - self._last
         self._last = now
 
-    def step_finds_contention(self) -> bool:
-        self.step()
+    def finds_contention(self) -> bool:
         if self._before is None:
             if self._stalled:
                 self._begin_again(_processor_times())

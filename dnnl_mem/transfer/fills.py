@@ -6,8 +6,9 @@ import numpy as np
 
 from dnnl_mem.drivers.base import Direction, Walk
 from dnnl_mem.layout import geometry, host, walks
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.transfer import strided
+from dnnl_mem.transfer import ends, strided
 from dnnl_mem.transfer.staging import Staging
 
 _KERNEL_WIDTHS = (1, 2, 4, 8, 16)
@@ -31,7 +32,7 @@ class Fill:
         self._queue = queue
         self._driver = queue.context.driver
         self._staging = staging
-        self._pattern = pattern[: (pattern + pattern).find(pattern, 1)]  # Its shortest period.
+        self._pattern = pattern
         self._reachable = reachable
         self._inwards, self._within = _DIRECTIONS[on_device]
 
@@ -84,16 +85,12 @@ class Fill:
         if not isinstance(kept, np.ndarray):
             host.move(kept.block.address, source, nbytes)
             source = kept.block.address
-        try:
-            for key in walks.boxes(
-                walk.shape, geometry.packed_strides(walk.shape, walk.run), walk.run, nbytes
-            ):
+        packed = geometry.packed_strides(walk.shape, walk.run)
+
+        def scatter() -> None:
+            for key in walks.boxes(walk.shape, packed, walk.run, nbytes):
                 part = runs[key]
-                step, _, _ = walks.plan(
-                    part.shape, walk.run, part.strides, geometry.packed_strides(part.shape, walk.run)
-                )
+                step = ends.to_image(part)
                 strided.copy(stream, self._driver, host.address_of(part), source, step, self._inwards, False)
-            self._queue.keep(kept, nbytes)
-        except BaseException:
-            self._queue.keep(kept)
-            raise
+
+        access.keeping(self._queue, kept, nbytes, scatter)

@@ -13,8 +13,10 @@ import numpy as np
 
 from dnnl_mem.drivers.base import Direction, Driver
 from dnnl_mem.layout import host, walks
-from dnnl_mem.layout.geometry import Shape
+from dnnl_mem.layout.geometry import Shape, offsets
 from dnnl_mem.layout.indices import Rows, last_places
+from dnnl_mem.layout.region import Region
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.staging import Staging
@@ -26,12 +28,16 @@ _SHORT_TABLE = 1 << 14
 _WIDEST_UNIT = 16
 
 
-class Side(NamedTuple):
+class Table(NamedTuple):
     """Where the elements of one side lie. With `rows`, they index its first axis."""
 
     address: int
     strides: Shape
     rows: Rows | None
+
+    @classmethod
+    def of(cls, region: Region) -> Table:
+        return cls(region.address, region.strides, region.rows)
 
 
 class _Runs(NamedTuple):
@@ -48,14 +54,14 @@ def copy(
     stream: int,
     queue: Queue,
     staging: Staging,
-    dst: Side,
-    src: Side,
-    shape: Shape,
-    itemsize: int,
+    dst: Table,
+    src: Table,
+    like: Region,
     direction: Direction,
     reachable: bool,
 ) -> None:
-    """Queue the copy. `reachable` says that a kernel could touch both sides."""
+    """Queue the copy of as many elements as `like` has. `reachable` says that a kernel could touch them."""
+    shape, itemsize = like.shape, like.dtype.itemsize
     driver, count = queue.context.driver, shape[0]
     if dst.rows is not None and (last := last_places(dst.rows)) is not None:
         # A kernel writes its rows in no order, so it gets only the copy of each that wins.
@@ -69,8 +75,8 @@ def copy(
     shifts: Iterable[tuple[int, int]] = [(0, 0)]
     if walk.shape:
         if kernel is not None and count * per_row <= _SHORT_TABLE:
-            to = _all_runs(to.address, to.listed(count, run), walk.shape, walk.dst_strides)
-            source = _all_runs(source.address, source.listed(count, run), walk.shape, walk.src_strides)
+            to = _Runs(to.address, offsets(walk.shape, walk.dst_strides, to.listed(count, run)))
+            source = _Runs(source.address, offsets(walk.shape, walk.src_strides, source.listed(count, run)))
             count *= per_row
         elif kernel is not None and per_row < count:
             shifts = walks.offsets(walk.shape, walk.dst_strides, walk.src_strides)
@@ -94,28 +100,21 @@ def copy(
     src_table = 0 if source.offsets is None else lease.block.address + 8 * count * (len(tables) - 1)
     steps = (dst.strides[0], src.strides[0], *walk.dst_strides, *walk.src_strides)
     bits = reduce(or_, steps, to.address | source.address | run | _WIDEST_UNIT)
-    try:
+
+    def launch() -> None:
         for dst_shift, src_shift in shifts:
             at, origin = to.address + dst_shift, source.address + src_shift
             kernel.copy(stream, at, dst_table, origin, src_table, count, run, bits & -bits)
-        queue.keep(lease, lease.block.nbytes)
-    except BaseException:
-        queue.keep(lease)
-        raise
+
+    access.keeping(queue, lease, lease.block.nbytes, launch)
 
 
-def _first_runs(side: Side, shift: int, count: int, run: int) -> _Runs:
+def _first_runs(side: Table, shift: int, count: int, run: int) -> _Runs:
     """The first run of each row."""
     step = side.strides[0]
     if side.rows is not None:
         return _Runs(side.address + shift, side.rows * step)
     return _Runs(side.address + shift, None if step == run else np.arange(count, dtype=np.int64) * step)
-
-
-def _all_runs(address: int, offsets: Rows, shape: Shape, strides: Shape) -> _Runs:
-    for extent, stride in zip(shape, strides, strict=True):
-        offsets = np.add.outer(offsets, np.arange(extent) * stride).ravel()
-    return _Runs(address, offsets)
 
 
 def _copy_merged(

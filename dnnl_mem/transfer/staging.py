@@ -8,12 +8,11 @@ Invariants:
   and those that use the mapped memory, are the block's guests. Whoever takes it next looks whether they are
   idle, and takes another block if not.
 - Running out is no error. Callers then go without, more slowly.
-- The pipeline has its own share, so that open maps cannot starve it.
+- The scheduler's buffers have their own share, so that open maps cannot starve them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import partial
 
 from dnnl_mem._interrupts import WeakList
@@ -23,35 +22,34 @@ from dnnl_mem.pool.heap import Heap
 from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.pool.outlet import Outlet, open_outlet
 from dnnl_mem.pool.policy import MIB, Policy, Provider
-from dnnl_mem.runtime import ordering
 from dnnl_mem.runtime.context import Context
-from dnnl_mem.runtime.lease import DECLARED, Lease
+from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
 
-_PIPELINE_BYTES = 120 * MIB
-_PIPELINE_SHARE = 4
+_BUFFERS_BYTES = 120 * MIB
+_BUFFERS_SHARE = 4
 # Pinning several buffers at once is quicker, above all beside a busy thread.
-_PIPELINE_SLABS = 5
+_BUFFERS_SLABS = 5
 
 
 class Staging:
-    """One engine's pinned memory for maps, small copies and the pipeline."""
+    """One engine's pinned memory for maps, small copies and large transfers."""
 
     def __init__(self, context: Context, limit: int, heaps: WeakList[Heap]) -> None:
         self._context = context
         self._heaps = heaps
         self.ledger = Ledger()
-        self.pipeline_limit = min(_PIPELINE_BYTES, limit // _PIPELINE_SHARE)
-        self._general = self._new_heap(Ledger(limit - self.pipeline_limit, self.ledger), Policy())
-        slabs = Policy(min_slab=self.pipeline_limit // _PIPELINE_SLABS)
-        self._pipeline = self._new_heap(Ledger(self.pipeline_limit, self.ledger), slabs)
+        self.buffer_limit = min(_BUFFERS_BYTES, limit // _BUFFERS_SHARE)
+        self._general = self._new_heap(Ledger(limit - self.buffer_limit, self.ledger), Policy())
+        slabs = Policy(min_slab=self.buffer_limit // _BUFFERS_SLABS)
+        self._buffers = self._new_heap(Ledger(self.buffer_limit, self.ledger), slabs)
 
     @property
     def reserved(self) -> int:
         return self.ledger.reserved[Kind.HOST]
 
     def take(
-        self, nbytes: int, copied_on: Queue | None = None, idle: list[Queue] | None = None
+        self, nbytes: int, copied_on: Queue | None = None, idle: set[object] | None = None
     ) -> Lease | None:
         """A block for the host to write; or, which is quicker, for a copy on the given queue.
 
@@ -69,7 +67,7 @@ class Staging:
                     pass
                 elif reader.is_quiet():
                     if idle is not None:
-                        idle.append(reader)
+                        idle.add(reader)
                 elif not reader.probe():
                     lease.block.mark_noted()
                     break
@@ -85,15 +83,15 @@ class Staging:
                 if (readers := block.guests) is not None and queue in readers:
                     block.guests = {each: ticket for each, ticket in readers.items() if each is not queue}
 
-    def take_for_pipeline(self, nbytes: int) -> Lease | None:
+    def take_buffer(self, nbytes: int) -> Lease | None:
         try:
-            return self._pipeline.take(nbytes) or self._take_uncached(self._pipeline, nbytes)
+            return self._buffers.take(nbytes) or self._take_uncached(self._buffers, nbytes)
         except OutOfMemoryError:
-            return _take_after_trim(self._pipeline, nbytes)
+            return _take_after_trim(self._buffers, nbytes)
 
     def retire(self) -> None:
         self._general.heap.retire()
-        self._pipeline.heap.retire()
+        self._buffers.heap.retire()
 
     def _new_heap(self, ledger: Ledger, policy: Policy) -> Outlet:
         driver = self._context.driver
@@ -105,17 +103,6 @@ class Staging:
     def _take_uncached(self, outlet: Outlet, nbytes: int) -> Lease | None:
         """For a closed engine, and for a finalizer that runs in the middle of the heap's own work."""
         return self._new_heap(outlet.heap.provider.ledger, Policy(max_poolable=0)).take(nbytes)
-
-
-def note_readers(staged: Lease, mapped: Lease, queue: Queue, frameworks: Iterable[Queue]) -> None:
-    """Foreign work may read the block until after its drop: on these queues, and on the mapped memory's."""
-    # Unlike other notes, this one leaves the block quick to take again: `Staging.take` deals with it.
-    readers, origin = dict.fromkeys(frameworks, DECLARED), mapped.origin
-    is_only_user = origin.home is queue and origin.pooled and mapped.block.guests is None
-    for user in (queue,) if is_only_user else (queue, *ordering.users(mapped)):
-        if not (user.closed and user.borrowed):
-            readers[user] = DECLARED
-    staged.block.guests = readers
 
 
 def _take_after_trim(outlet: Outlet, nbytes: int) -> Lease | None:

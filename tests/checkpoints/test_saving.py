@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.checkpoint import encoding, writing
+from dnnl_mem.checkpoint import encoding
+from dnnl_mem.transfer import scheduler
 from tests.checkpoints.slices import uncached
 from tests.checkpoints.steps import SINGLE, before_each_call, files_of, save, value_in, weights
 from tests.checkpoints.support import FIRST, INDEX, SECOND, contents, saved, write_index
@@ -111,7 +112,7 @@ def test_narrow_floats_keep_their_names_without_ml_dtypes(file):
 
 @pytest.mark.parametrize("cold", [False, True])
 def test_file_tensors_among_arrays_over_their_own_file(file, monkeypatch, cold):
-    monkeypatch.setattr(writing, "_HOST_BYTES", 320 * KIB)
+    monkeypatch.setattr(scheduler, "_SHORT_RUN_CHUNK", 320 * KIB)
     table = noise(2 * MIB + 4096).view(np.int32).reshape(513, 1024)
     arrays = {"table": table, "odd": noise(7), "scalar": np.array(2.5), "empty": np.ones((0, 3), "f2")}
     keys = {"columns": np.s_[:, 100:700], "backwards": np.s_[::-2, ::-3], "one": np.s_[3, 4, ...]}

@@ -18,7 +18,8 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.checkpoint import output, writing
+from dnnl_mem.checkpoint import output
+from dnnl_mem.transfer import scheduler
 from tests.checkpoints.steps import (
     SINGLE,
     before_each_call,
@@ -252,7 +253,7 @@ def test_ctrl_c_anywhere(folder, no_syncs, old, new, kind, threads):
 @pytest.mark.slow
 @interrupts
 def test_ctrl_c_anywhere_while_views_and_arrays_move(folder, no_syncs, monkeypatch):
-    monkeypatch.setattr(writing, "_HOST_BYTES", 64 * KIB)
+    monkeypatch.setattr(scheduler, "_SHORT_RUN_CHUNK", 64 * KIB)
     array, device = noise(300 * KIB).view(np.int32).reshape(300, -1), dm.testing.SimulatedDevice()
     expected = [array.tobytes(), array.T.tobytes(), array.byteswap().tobytes(), array.tobytes()]
 
@@ -276,7 +277,7 @@ def test_ctrl_c_anywhere_while_views_and_arrays_move(folder, no_syncs, monkeypat
 
 
 def test_ctrl_c_leaves_no_thread_writing(folder, no_syncs, monkeypatch):
-    monkeypatch.setattr(writing, "_HOST_BYTES", 4 * KIB)
+    monkeypatch.setattr(scheduler, "_SHORT_RUN_CHUNK", 4 * KIB)
     path, arrays, writers = folder / SINGLE, {"a": noise(64 * KIB)}, set()
 
     def write(*arguments, real=output.Output.write):

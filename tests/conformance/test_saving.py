@@ -2,13 +2,14 @@
 
 import random
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.checkpoint import writing
 from dnnl_mem.checkpoint.header import DTYPES
+from dnnl_mem.transfer import scheduler
 from tests.checkpoints.steps import file_system
 from tests.contention import contended
 from tests.helpers import KIB, MIB, assert_same, every_kind, noise, store
@@ -22,10 +23,8 @@ def file(tmp_path):
 
 
 @pytest.fixture
-def small_windows(monkeypatch):
-    monkeypatch.setattr(writing, "_HOST_BYTES", 16 * KIB)
-    monkeypatch.setattr(writing, "_DOWNLOAD_BYTES", 16 * KIB)
-    with small_thresholds():
+def small_windows():
+    with small_thresholds(), mock.patch.object(scheduler, "_SHORT_RUN_CHUNK", 16 * KIB):
         yield
 
 

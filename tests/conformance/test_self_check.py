@@ -34,7 +34,7 @@ def test_the_check_passes(engine, ability, monkeypatch, capsys):
         pytest.param(
             "cuda",
             "cuModuleLoadData",
-            marks=[pytest.mark.rig("fake_cuda"), pytest.mark.xfail(reason="the driver does not log it yet")],
+            marks=pytest.mark.rig("fake_cuda"),
         ),
     ],
 )

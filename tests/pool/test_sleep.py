@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.core.state import Core
 from dnnl_mem.layout.region import Region
+from dnnl_mem.runtime import access
 from dnnl_mem.runtime.claims import Claims
 from tests.helpers import KIB, MIB, assert_holds, assert_same, noise, store
 from tests.support import require
@@ -158,7 +158,7 @@ def test_a_woken_pool_reuses_its_gaps_and_takes_the_quick_way_again(open_sim):
     before = device.calls.copy()
     addresses = {engine.allocate(MIB).data_handle for _ in range(3)}
     assert (len(addresses), device.calls) == (1, before)
-    with mock.patch.object(Core, "check_usable", side_effect=AssertionError):
+    with mock.patch.object(access, "check_usable", side_effect=AssertionError):
         engine.service_stream.fill(live, 1)
 
 
@@ -349,11 +349,11 @@ CALLS = {
 def test_a_call_that_is_overtaken_after_its_check_is_refused(open_sim, name):
     device, engine = open_sim()
     view = engine.empty(9 * MIB, np.uint8)
-    check_access, add = Core.check_access, Claims.add
+    check_access, add = access.check, Claims.add
 
-    def check_then_sleep(core, region, *arguments):
-        check_access(core, region, *arguments)
-        if core is engine._core():
+    def check_then_sleep(region, *arguments):
+        check_access(region, *arguments)
+        if region.lease.origin.core is engine._core():
             engine.default_pool.sleep(keep=False)
 
     def sleep_then_add(table, claim):
@@ -362,7 +362,7 @@ def test_a_call_that_is_overtaken_after_its_check_is_refused(open_sim, name):
 
     with (
         dm.Engine(device) as other,
-        mock.patch.object(Core, "check_access", check_then_sleep),
+        mock.patch.object(access, "check", check_then_sleep),
         mock.patch.object(Claims, "add", sleep_then_add),
         pytest.raises(dm.InvalidArgumentError, match="asleep"),
     ):
@@ -403,14 +403,14 @@ def test_a_call_that_has_reached_the_driver_is_waited_for(open_sim, name):
 @pytest.mark.parametrize("reading", [False, True])
 def test_a_read_of_cpu_memory_is_refused_or_waited_for(open_sim, name, reading):
     _, gpu = open_sim()
-    owner, step = (Region, "host_array") if reading else (Core, "check_access")
+    owner, step = (Region, "host_array") if reading else (access, "check")
     real, sleeping, peer = getattr(owner, step), [], gpu.empty(MIB, np.uint8)
     with dm.Engine("cpu") as engine, ThreadPoolExecutor() as threads:
         view = engine.upload(noise(MIB))
 
         def then_sleep(self, *arguments):
             result = real(self, *arguments)
-            if self is not gpu._core():
+            if self.lease.origin.core is not gpu._core():
                 sleeping.append(threads.submit(engine.default_pool.sleep, keep=False))
                 assert still_running(sleeping[0]) if reading else sleeping[0].result() is None
             return result

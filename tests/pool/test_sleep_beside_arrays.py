@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.runtime import ordering
+from dnnl_mem.runtime import access
 from tests.helpers import MIB, assert_same, noise
 from tests.pool.test_sleep import still_running
 
@@ -50,11 +50,7 @@ def test_a_sleep_waits_for_a_copy_that_has_begun(call, peer_device):
                 sleeping.append(threads.submit(engine.default_pool.sleep, keep=False))
                 assert still_running(sleeping[0])
 
-        waits = {
-            name: partial(then_sleep, getattr(ordering, name))
-            for name in ("wait_for_users", "wait_for_declared")
-        }
-        with mock.patch.multiple(ordering, **waits):
+        with mock.patch.object(access, "_wait_for_users", partial(then_sleep, access._wait_for_users)):
             eval(call, {"ROWS": ROWS, **locals()})
         sleeping[0].result()
         if call in READS:

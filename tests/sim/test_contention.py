@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.transfer import contention, lanes, pipeline, workers
+from dnnl_mem.transfer import contention, ends, lanes, workers
 from tests.contention import contended
 from tests.helpers import MIB, assert_same, noise
 from tests.sim.helpers import ctrl_c_at_copy, watch
@@ -70,7 +70,7 @@ def test_it_takes_stalls_and_a_busy_thread(sim, sim_engine, world, direction, st
     assert_same(view.download(), data)
 
 
-def test_the_ring_returns_once_the_thread_rests_or_ends(sim, sim_engine, world, monkeypatch):
+def test_the_usual_way_returns_once_the_thread_rests_or_ends(sim, sim_engine, world, monkeypatch):
     view = sim_engine.upload(noise(LARGE))
     world.step, world.busy = 0.005, 1.0
     view.download()
@@ -134,14 +134,14 @@ def test_lanes_make_do_with_little(sim, monkeypatch, staging_limit, threads):
 def test_no_lane_outlasts_a_download_that_is_cut_short(sim, monkeypatch, ending):
     returned, writes, late_writes, threads = threading.Event(), itertools.count(), [], set()
 
-    def slow_write(buffer, offset, nbytes):
+    def slow_write(buffer):
         threads.add(threading.current_thread())
         if next(writes) == 0 and ending is dm.DriverError:
             sim.fail_next("copy")
         late_writes.append(returned.wait(0.1))
 
     monkeypatch.setattr(lanes, "_SHARE", 0)
-    monkeypatch.setattr(pipeline, "into_memory", lambda address: slow_write)
+    monkeypatch.setattr(ends.HostEnd, "drain", lambda *_: slow_write)
     with dm.Engine(sim, staging_limit=4 * MIB) as engine, engine.allocate(LARGE) as storage:
         with pytest.raises(ending), ctrl_c_at_copy(sim, 3 if ending is KeyboardInterrupt else 0):
             storage.view(np.uint8).download()

@@ -10,7 +10,7 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.testing import SimulatedDevice
-from dnnl_mem.transfer import pipeline
+from dnnl_mem.transfer import ends
 from tests.helpers import KIB, MIB, assert_holds, assert_same, live_bytes, noise, store
 from tests.sim.helpers import ctrl_c_at_copy, ctrl_c_while_blocked, launch_fill, watch
 from tests.support import require
@@ -256,14 +256,14 @@ def test_a_failed_download_leaves_no_worker_writing_to_the_array(sim, sim_engine
     caller, returned = threading.current_thread(), threading.Event()
     workers, late_writes, writes = set(), [], itertools.count()
 
-    def slow_write(buffer, offset, nbytes):
+    def slow_write(buffer):
         if threading.current_thread() is not caller:
             workers.add(threading.current_thread())
             if next(writes) == 0:
                 sim.fail_next("copy")
             late_writes.append(returned.wait(0.1))
 
-    monkeypatch.setattr(pipeline, "into_memory", lambda address: slow_write)
+    monkeypatch.setattr(ends.HostEnd, "drain", lambda *_: slow_write)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
     with pytest.raises(dm.DriverError):
         storage.view(np.uint8).download(host)

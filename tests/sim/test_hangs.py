@@ -6,7 +6,7 @@ from tests.support import run_python
 
 PRELUDE = """
         import ctypes, gc, os, sys, threading, time, numpy as np, dnnl_mem as dm
-        from dnnl_mem.transfer import ring, workers
+        from dnnl_mem.transfer import lanes, workers
         os.sched_getaffinity = {0: {0, 1}}.get
         os.sched_setaffinity = slice
         engine = dm.Engine("sim", staging_limit=8 << 20)
@@ -47,8 +47,8 @@ def test_the_collector_runs_such_a_finalizer_on_a_worker():
         cycle = Saves()
         cycle.itself = cycle
         del cycle
-        copy_on_host = ring._Slot.copy_on_host
-        ring._Slot.copy_on_host = lambda slot: (gc.collect(0), copy_on_host(slot))
+        move = lanes.Lanes._move
+        lanes.Lanes._move = lambda *arguments: (gc.collect(0), move(*arguments))
         print(view.download()[0])
     """) == ["1", "1"]
 

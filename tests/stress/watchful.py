@@ -16,10 +16,10 @@ import dnnl_mem as dm
 from dnnl_mem.drivers import sim
 from dnnl_mem.drivers.base import Direction
 from dnnl_mem.drivers.groups import RowKernel
+from dnnl_mem.drivers.sim.accesses import access, meet
 from dnnl_mem.drivers.sim.clocks import note_awaited
 from dnnl_mem.drivers.sim.copies import SimCopy2d, SimStridedKernel
 from dnnl_mem.drivers.sim.driver import SimDriver
-from dnnl_mem.drivers.sim.footprints import footprint, meet
 from dnnl_mem.drivers.sim.queues import MisuseError, finish
 from dnnl_mem.drivers.sim.races import RaceError
 from dnnl_mem.testing import SimulatedDevice
@@ -68,7 +68,7 @@ class WatchfulDevice(SimulatedDevice):
     def note_host(self, start, nbytes, writing, what):
         """The host touches these bytes now."""
         with self._lock:
-            host = footprint(0, start, nbytes)
+            host = access(0, start, nbytes)
             tables = (self._history.writes, self._history.reads)[: 1 + writing]
             for touched, work in (each for table in tables for each in table.near(host)):
                 if not work.done and meet(touched, host):
@@ -94,7 +94,7 @@ class WatchfulDevice(SimulatedDevice):
         with self._lock:
             try:
                 self._history.add(
-                    self._queues[stream].submit(check), [footprint(stream, address, nbytes)], (), 1
+                    self._queues[stream].submit(check), [access(stream, address, nbytes)], (), 1
                 )
             except RaceError as found:
                 self._report(found.race)

@@ -7,7 +7,7 @@ Invariants:
 - An event that is recorded in a capture is never done. Another thread may end or begin one while we record,
   so the stream is looked at both before and after.
 - A graph's death is told by `sem_post` as a user object's destructor, so no Python runs on CUDA's thread.
-  The semaphores are `malloc`'s, since a graph may outlive the interpreter.
+  The semaphores are `calloc`'s, since a graph may outlive the interpreter.
 """
 
 from __future__ import annotations

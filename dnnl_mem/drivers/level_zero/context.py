@@ -197,6 +197,3 @@ class LevelZeroContext:
             if status in OUT_OF_MEMORY:
                 subject = f"{nbytes} bytes on {device.info.name}"
                 raise failure("zeContextMakeMemoryResident", status, subject)
-
-
-Context = LevelZeroContext

@@ -14,7 +14,7 @@ from dnnl_mem._caller import warn
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.dialect import ONEAPI, Device, Dialect, Elements
 from dnnl_mem.drivers.level_zero import discovery, sycl, sycl_library
-from dnnl_mem.drivers.level_zero.context import Context
+from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.errors import UnsupportedError
 
 _HIDDEN = "is not in SYCL's device list, so SYCL cannot use its memory; check ONEAPI_DEVICE_SELECTOR"
@@ -24,7 +24,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)
 )
 # Engines share these queues, which are never destroyed.
 # The key holds the context itself (`None` for the default one), because a context's handle may be reused.
-_queues: dict[tuple[discovery.Device, Context | None], sycl_library.Object] = {}
+_queues: dict[tuple[discovery.Device, LevelZeroContext | None], sycl_library.Object] = {}
 
 
 class SyclDialect(Dialect):
@@ -34,7 +34,7 @@ class SyclDialect(Dialect):
     empty_is_null = False
     array_interface = "__sycl_usm_array_interface__"
 
-    def __init__(self, gpu: discovery.Device, context: Context) -> None:
+    def __init__(self, gpu: discovery.Device, context: LevelZeroContext) -> None:
         super().__init__((ONEAPI, gpu.index))
         self._gpu = gpu
         self._context = context
@@ -80,7 +80,7 @@ class SyclDialect(Dialect):
             if theirs is None:
                 if context._owned:
                     # The consumer may keep the queue, and allocate on it, long after our memory has gone.
-                    Context.join(self._gpu, context.handle)
+                    LevelZeroContext.join(self._gpu, context.handle)
                 theirs = device.borrow_context(context.handle)
             _queues.setdefault(key, device.create_queue(theirs))
         return _new_capsule(ctypes.addressof(_queues[key]), _QUEUE_CAPSULE, None)

@@ -15,8 +15,8 @@ import attrs
 
 from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind, NativeHandles, Unique
-from dnnl_mem.drivers.sim.footprints import Footprint
-from dnnl_mem.drivers.sim.kernels import Operand, argument, declared_end, footprints, no_bytes
+from dnnl_mem.drivers.sim.accesses import Access
+from dnnl_mem.drivers.sim.kernels import Operand, accesses_of, argument, declared_end, no_bytes
 from dnnl_mem.drivers.sim.memory import KINDS, NAME, Area, Memory, Role, Uses
 from dnnl_mem.drivers.sim.pages import Pager
 from dnnl_mem.drivers.sim.queues import Event, MisuseError, Queue, Work
@@ -170,8 +170,8 @@ class SimulatedDevice(Unique):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}")
         starts = [_integer("an address", address, 0) for address in addresses]
         empty: set[int] = set()
-        read = footprints("reads", reads, stream.native, empty)
-        written = footprints("writes", writes, stream.native, empty)
+        read = accesses_of("reads", reads, stream.native, empty)
+        written = accesses_of("writes", writes, stream.native, empty)
         declared = read + written
         ends = {
             start: end for start in starts if (end := declared_end(start, declared)) or start not in empty
@@ -245,7 +245,7 @@ class SimulatedDevice(Unique):
         except MisuseError as misuse:
             raise DriverError(f"launch on {NAME}: {misuse}", "launch", MISUSE) from None
 
-    def _uses_of(self, declared: list[Footprint], writing: bool) -> list[Uses]:
+    def _uses_of(self, declared: list[Access], writing: bool) -> list[Uses]:
         try:
             return [uses for each in declared for uses in self._memory.locate(each[0], each[1], writing)[1]]
         except MisuseError as misuse:

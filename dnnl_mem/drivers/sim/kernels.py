@@ -50,9 +50,6 @@ def accesses_of(name: str, operands: Iterable[Operand], stream: int, empty: set[
     return found
 
 
-footprints = accesses_of
-
-
 def declared_end(address: int, declared: list[Access]) -> int:
     """The furthest end of the declared accesses that include an address, or 0 if none does."""
     return max((start + size for start, size, *_ in declared if start <= address < start + size), default=0)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.runtime import reach
+from dnnl_mem.runtime import undeclared
 from tests.backends.cuda import frameworks
 from tests.backends.cuda.frameworks import NBYTES
 from tests.helpers import MIB
@@ -145,7 +145,7 @@ def test_memory_keeps_only_a_few_of_the_streams_that_have_used_it(engine, theirs
         with theirs.side():
             values(view)
     block = view._region.lease.block
-    assert (len(block.reach.queues), block.guests) == (8, None)
+    assert (len(block.undeclared.queues), block.guests) == (8, None)
 
 
 def test_an_unmap_follows_what_was_queued_while_the_map_was_open(theirs, pair, current):
@@ -425,7 +425,7 @@ def test_ctrl_c_as_a_dropped_batch_is_noticed_does_not_free_it(engine, theirs, m
     theirs.busy()
     theirs.copy(target, exported_batch(engine, theirs, 10))
     with (
-        mock.patch.object(reach, "last_users", side_effect=KeyboardInterrupt),
+        mock.patch.object(undeclared, "last_users", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         engine.empty(NBYTES, np.uint8, "host")

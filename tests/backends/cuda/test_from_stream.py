@@ -88,7 +88,6 @@ def test_anything_else_is_a_type_error(wrong):
         dm.Engine.from_stream(wrong)
 
 
-@pytest.mark.xfail(reason="it is taken for a stream, and any address but null would crash the driver")
 @pytest.mark.parametrize(
     "memory",
     [SimpleNamespace(ptr=0, device_id=0), SimpleNamespace(sycl_queue=object())],

@@ -9,6 +9,7 @@ whichever way the two race, no module is unloaded under a user.
 
 from __future__ import annotations
 
+import logging
 from ctypes import byref, c_char_p, c_void_p
 from pathlib import Path
 
@@ -70,6 +71,7 @@ class Module:
                 raise
             except Error as error:
                 self._refusal = str(error)
+                logging.getLogger("dnnl_mem").info("the kernels were not built: %s", self._refusal)
                 self._may_load = isinstance(error, OutOfMemoryError)
         return bool(self._functions)
 

@@ -1,10 +1,10 @@
 """Work that a framework does on memory without telling us.
 
-A framework can *reach* memory that it gave us or took from us, and memory that a mapped array has shown.
+A framework can use memory that it gave us or took from us, and memory that a mapped array has shown.
 
 Invariants:
 
-1. A block that no framework can reach has no `Reach`, and nothing here runs for it.
+1. A block that no framework has had has no `UndeclaredUse`, and nothing here runs for it.
 2. A queue that was a framework's current one in a call of ours on a block is among that block's users, until
    it is idle and several others have been current since. A loan shares those of the lease that it lies in.
 3. The host waits for those users. The service queue follows them, and the current ones follow it in turn, so
@@ -21,7 +21,8 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from operator import attrgetter
 
 from dnnl_mem import _os
 from dnnl_mem._interrupts import WeakList
@@ -37,6 +38,7 @@ _PAGEABLE = Kind.UNKNOWN
 
 _QUEUES_KEPT = 8
 
+_frameworks_of: Callable[[Lease], Frameworks] = attrgetter("origin.core.frameworks")
 _lock = _os.new_lock()
 
 
@@ -73,7 +75,7 @@ _HOST = _Host()
 _Leader = Queue | _Point
 
 
-class Reach:
+class UndeclaredUse:
     """What the frameworks may be doing with one block."""
 
     __slots__ = ("exports", "frameworks", "lent", "noted", "on_host", "queues", "shared", "unmapped")
@@ -120,42 +122,45 @@ class Reach:
         return found
 
 
-def share(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...] = ()) -> None:
+def share(lease: Lease, queues: tuple[Queue, ...] = ()) -> None:
     """Note that a framework may have the memory as a tensor, and use it on `queues` as well."""
+    frameworks = _frameworks_of(lease)
     if (frameworks.possible or queues) and lease.origin.kind is not _PAGEABLE:
         queues = frameworks.current() + queues
         for each in with_bases(lease):
-            reach = each.block.reach or _open(frameworks, each.block)
-            reach.shared = True
-            if queues is not reach.noted:
-                reach.note(queues)
+            use = each.block.undeclared or _open(frameworks, each.block)
+            use.shared = True
+            if queues is not use.noted:
+                use.note(queues)
 
 
-def lend(frameworks: Frameworks, lease: Lease, queues: tuple[Queue, ...], holder: object) -> bool:
+def lend(lease: Lease, queues: tuple[Queue, ...], holder: object) -> bool:
     """Note that we have handed the memory out, while these queues were current. Say if a device may use it.
 
     A framework that only reads may have it for as long as `holder` lives, unless that is `None`.
     """
+    frameworks = _frameworks_of(lease)
     on_device = frameworks.possible and lease.origin.kind is not _PAGEABLE
     for each in with_bases(lease) if on_device or holder is not None else ():
-        reach = each.block.reach or _open(frameworks, each.block)
-        reach.lent |= on_device
-        if on_device and queues and queues is not reach.noted:
-            reach.note(queues)
+        use = each.block.undeclared or _open(frameworks, each.block)
+        use.lent |= on_device
+        if on_device and queues and queues is not use.noted:
+            use.note(queues)
         if holder is not None:
             with _lock:
-                reach.exports = WeakList() if reach.exports is None else reach.exports
-            reach.exports.add(holder)
+                use.exports = WeakList() if use.exports is None else use.exports
+            use.exports.add(holder)
     return on_device
 
 
-def share_on_host(frameworks: Frameworks, lease: Lease, holder: object) -> None:
+def share_on_host(lease: Lease, holder: object) -> None:
     """Note that a framework has the memory as a tensor on the host, for as long as `holder` lives."""
+    frameworks = _frameworks_of(lease)
     for each in () if frameworks.driver.traits.host_only else with_bases(lease):
-        reach = each.block.reach or _open(frameworks, each.block)
+        use = each.block.undeclared or _open(frameworks, each.block)
         with _lock:
-            reach.on_host = WeakList() if reach.on_host is None else reach.on_host
-        reach.on_host.add(holder)
+            use.on_host = WeakList() if use.on_host is None else use.on_host
+        use.on_host.add(holder)
 
 
 def note_unmap(lease: Lease, queue: Queue) -> None:
@@ -164,26 +169,26 @@ def note_unmap(lease: Lease, queue: Queue) -> None:
         if not queue.backlog.synchronize(0.0, probing=True):
             work = next(queue.backlog.tickets), queue if isinstance(queue, HostQueue) else _Point(queue)
             for each in with_bases(lease):
-                if (reach := each.block.reach) is not None:
-                    earlier = (reach.unmapped or {}).items()
+                if (use := each.block.undeclared) is not None:
+                    earlier = (use.unmapped or {}).items()
                     busy = {key: value for key, value in earlier if not key.is_quiet()}
-                    reach.unmapped = busy | {queue: work}
+                    use.unmapped = busy | {queue: work}
 
 
 def leaders(lease: Lease, writing: bool) -> tuple[_Leader, ...]:
     """The frameworks' work that an access to the lease's memory must follow."""
-    reach, base = lease.block.reach, lease.origin.base
-    found = (
-        () if reach is None else reach.leaders(reach.frameworks.current() if reach.shared else (), writing)
-    )
+    use, base = lease.block.undeclared, lease.origin.base
+    found = () if use is None else use.leaders(use.frameworks.current() if use.shared else (), writing)
     return found if base is None else (*dict.fromkeys(found + leaders(base, writing)),)
 
 
-def wait(lease: Lease, writing: bool, done: Container[object]) -> None:
-    """Block until that work has ended, but for the queues that the caller waits for."""
+def wait(lease: Lease, writing: bool, done: set[object]) -> None:
+    """Block until that work has ended, except on the queues in `done`, and add the others to those."""
     for leader in leaders(lease, writing):
-        if leader not in done and not leader.is_quiet():
-            leader.try_wait()
+        if leader not in done:
+            if not leader.is_quiet():
+                leader.try_wait()
+            done.add(leader)
 
 
 def order(follower: int, driver: Driver, lease: Lease, done: Container[object]) -> None:
@@ -204,40 +209,40 @@ def follow(queue: Queue, leases: Sequence[Lease], written: int) -> list[Queue | 
     followers: list[Queue | _Host] = []
     for index, lease in enumerate(leases):
         for each in with_bases(lease):
-            if (reach := each.block.reach) is not None:
-                current = reach.frameworks.current() if reach.shared else ()
-                for leader in reach.leaders(current, index < written):
+            if (use := each.block.undeclared) is not None:
+                current = use.frameworks.current() if use.shared else ()
+                for leader in use.leaders(current, index < written):
                     if leader not in done:
                         done.append(leader)
                         leader.lead(queue.handle, queue.context.driver)
                         # Another thread could begin to capture a native queue that is not ours to use now.
                         if isinstance(leader, Queue) and (leader in current or isinstance(leader, HostQueue)):
                             followers.append(leader)
-                if reach.on_host:
+                if use.on_host:
                     followers.append(_HOST)
     return followers
 
 
 def _may_migrate(lease: Lease) -> bool:
     """Whether the host has an array of memory that it must not touch while the device works."""
-    origin, reach = lease.origin, lease.block.reach
+    origin, use = lease.origin, lease.block.undeclared
     if origin.maps_directly:
         return False
-    return bool(reach and reach.on_host) or (origin.base is not None and _may_migrate(origin.base))
+    return bool(use and use.on_host) or (origin.base is not None and _may_migrate(origin.base))
 
 
 def last_users(block: Block) -> tuple[Queue, ...]:
     """The queues that may still have work on a block whose lease has died."""
-    if (reach := block.reach) is None or not (reach.shared or reach.lent):
+    if (use := block.undeclared) is None or not (use.shared or use.lent):
         return ()
-    if (current := reach.frameworks.current()) is not reach.noted:
-        reach.note(current)
-    return reach.queues
+    if (current := use.frameworks.current()) is not use.noted:
+        use.note(current)
+    return use.queues
 
 
-def _open(frameworks: Frameworks, block: Block) -> Reach:
+def _open(frameworks: Frameworks, block: Block) -> UndeclaredUse:
     with _lock:
-        if block.reach is None:
+        if block.undeclared is None:
             block.mark_noted()
-            block.reach = Reach(frameworks)
-        return block.reach
+            block.undeclared = UndeclaredUse(frameworks)
+        return block.undeclared

@@ -1,0 +1,154 @@
+"""A tensor's elements in a file, and that file as an end of a transfer.
+
+Invariants:
+
+- Elements bound for host memory are read in place where they can be, and the buffer is then only scratch.
+  Otherwise the scratch is what their image leaves of the buffer.
+- An uncached range is read in whole sectors, and travels on from where it then lies in the buffer.
+- A range with gaps is read through the page cache: other processes are likely to want the gaps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dnnl_mem.checkpoint import runs
+from dnnl_mem.checkpoint.page_cache import SECTOR
+from dnnl_mem.checkpoint.reader import Reader
+from dnnl_mem.layout import walks
+from dnnl_mem.layout.dtypes import DType
+from dnnl_mem.layout.geometry import Shape, ghost, in_memory_order, is_packed, opaque, reach
+from dnnl_mem.layout.host import Array, address_of, keeping_packing
+from dnnl_mem.pool.pools import new_array
+from dnnl_mem.transfer.cutter import cut
+from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, to_image
+from dnnl_mem.transfer.scheduler import new_scratch
+
+# Smaller tensors gain more from the page cache's reading ahead than they lose by its copy.
+_SMALLEST_DIRECT = 256 << 10
+# A sparse chunk reads about this many buffers' worth, so that workers share the job and Ctrl-C gets in.
+_MOST_BUFFERS_READ = 4
+# The thread that cuts sets the pace of a cached load, so it asks about only the ends of this many buffers.
+_CACHED_RUN = 8
+_SCRATCH_BYTES = 4 << 20
+
+
+class Source(NamedTuple):
+    """Elements in a file. `offset` is element 0's."""
+
+    reader: Reader
+    offset: int
+    itemsize: int
+    shape: Shape
+    strides: Shape | None
+    """`None` if they lie end to end in C order."""
+    nbytes: int
+
+    def ghost(self) -> Array:
+        """The geometry, with offsets for addresses."""
+        return ghost(self.offset, self.itemsize, self.shape, self.strides)
+
+    def like(self, part: Array) -> Source:
+        """The elements of a view of our ghost."""
+        strides = None if part.flags.c_contiguous else part.strides
+        return Source(self.reader, address_of(part), self.itemsize, part.shape, strides, part.nbytes)
+
+    def read_to(self, address: int, scratch_bytes: int) -> None:
+        """Read them, packed, into host memory on this thread."""
+        scratch, dtype = new_scratch(scratch_bytes), opaque(self.itemsize)
+        for chunk in cut([(HostEnd(address, dtype, self.shape), FileEnd(self, dtype))], scratch_bytes, False):
+            chunk.on_host(address_of(scratch))
+
+    def read(self, dtype: DType) -> Array:
+        """Read them into a new array on this thread."""
+        array = keeping_packing(new_array(self.shape, dtype))
+        self.read_to(address_of(array), _SCRATCH_BYTES)
+        return array
+
+    def cost(self) -> int:
+        """The time that reading them takes, in bytes."""
+        return self.nbytes if self.strides is None else runs.cost(to_image(self.ghost()))
+
+    def is_uncached(self) -> bool:
+        large = self.strides is None and self.nbytes >= _SMALLEST_DIRECT
+        return large and self.reader.is_uncached(self.offset, self.nbytes)
+
+    def needs_order(self) -> bool:
+        if not (self.reader.is_streamed and self.nbytes):
+            return False
+        low, high = reach(self.shape, self.ghost().strides, self.itemsize)
+        return self.reader.needs_order(self.offset + low, high - low)
+
+
+class FileEnd(End):
+    """A source, as one transfer reads it into buffers of several whole sectors."""
+
+    rank = 2
+
+    def __init__(self, source: Source, dtype: DType) -> None:
+        super().__init__(source.offset, dtype, source.shape, source.strides)
+        self._reader = source.reader
+        # The offsets at which chunks were last found to be cached, and the last at which one was not.
+        self._cached, self._uncached = range(0), -1
+
+    def next_bytes(self, address: int, left: int, limit: int) -> int:
+        nbytes, ahead = min(left, limit), min(left, _CACHED_RUN * limit)
+        is_known = address in self._cached
+        if self._is_uncached(address, nbytes):
+            return min(left, limit - address % SECTOR)
+        if not is_known and ahead > limit and not self._reader.is_uncached(address, ahead):
+            self._cached = range(address, address + ahead)
+        return nbytes
+
+    def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
+        """A box leaves a sector of the buffer free; or if it needs scratch, more than its own size."""
+        walk = to_image(elements)
+        room = (limit // 2 if permuted or runs.needs_scratch(walk) else limit) - SECTOR
+        return min(room, elements.nbytes * limit * _MOST_BUFFERS_READ // runs.cost(walk))
+
+    def shift(self, box: Box, nbytes: int, limit: int) -> int:
+        return box.address % SECTOR if _is_contiguous(box) and self._is_uncached(box.address, nbytes) else 0
+
+    def cost(self, elements: Array) -> int:
+        return runs.cost(to_image(in_memory_order(elements, elements)[0]))
+
+    def fill(self, box: Box, image: Image) -> Half:
+        read, shift = self._reading(box, image.strides, image.nbytes), image.shift
+        used = 0 if _is_contiguous(box) else image.nbytes + -image.nbytes % SECTOR
+        return lambda buffer: read(buffer + shift, buffer + used, image.limit - used)
+
+    def fill_in_place(self, box: Box, target: Box, image: Image) -> Half:
+        read = self._reading(box, target.strides, image.nbytes)
+        return lambda buffer: read(target.address, buffer, image.limit)
+
+    def _reading(self, box: Box, strides: Shape, nbytes: int) -> Callable[[int, int, int], None]:
+        """The read into host memory of these strides. It takes their address, and scratch with its size."""
+        walk, file_shift, shift = walks.plan(box.shape, box.itemsize, box.strides, strides)
+        reader, offset = self._reader, box.address + file_shift
+        uncached = (not walk.shape or runs.cost(walk) <= nbytes) and self._is_uncached(offset, nbytes)
+
+        def read(address: int, scratch: int, room: int) -> None:
+            if not (uncached and offset % SECTOR + nbytes <= room):
+                runs.read(reader, offset, address + shift, walk, scratch, room)
+                return
+            reader.read_sectors(scratch, offset, nbytes)
+            if walk.shape or scratch + offset % SECTOR != address:
+                runs.gather(scratch + offset % SECTOR, address + shift, walk)
+
+        return read
+
+    def _is_uncached(self, offset: int, nbytes: int) -> bool:
+        """The answer for a range is remembered, so that all the steps of one chunk agree."""
+        if self.nbytes < _SMALLEST_DIRECT or offset in self._cached:
+            return False
+        if offset != self._uncached:
+            if not self._reader.is_uncached(offset, nbytes):
+                self._cached = range(offset, offset + 1)
+                return False
+            self._uncached = offset
+        return True
+
+
+def _is_contiguous(box: Box) -> bool:
+    return not box.shape or is_packed(box.shape, box.strides, box.itemsize)

@@ -1,3 +1,0 @@
-from dnnl_mem import _os
-
-lock = _os.import_lock

@@ -1,0 +1,34 @@
+"""Which heap, of any engine, an address may belong to.
+
+An entry is not removed when its memory is freed, but only when another heap is given those addresses. So the
+answer is the one heap that is worth asking.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from dnnl_mem import _os
+from dnnl_mem.drivers.ranges import AddressRange, RangeTable
+
+if TYPE_CHECKING:
+    from dnnl_mem.pool.pool_heap import PoolHeap
+
+HeapRef = Callable[[], "PoolHeap | None"]
+
+_ranges: RangeTable[AddressRange] = RangeTable()
+_lock = _os.new_lock()
+
+
+def add(address: int, nbytes: int, heap: HeapRef) -> None:
+    with _lock:
+        while (stale := _ranges.first_in(address, address + nbytes)) is not None:
+            _ranges.remove(stale)
+        _ranges.add(AddressRange(address, nbytes, heap))
+
+
+def heap_at(address: int) -> PoolHeap | None:
+    found = _ranges.first_in(address, address + 1)
+    heap = None if found is None else cast(HeapRef, found.owner)()
+    return None if heap is None or heap.context.forked else heap

@@ -1,0 +1,116 @@
+"""Cutting a transfer between two ends, of any layouts, into chunks that each pass through one buffer.
+
+Invariants:
+
+- A chunk touches only its buffer and its own elements, so chunks may move in any order, and at once.
+- The buffer holds the elements packed, so no other byte crosses the link. The exception is a download that is
+  quicker with its gaps.
+- They are packed in the order of the leading end, which then moves whole runs, and the other end permutes
+  them. A device with no kernel cannot, so it gets them in its own order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dnnl_mem.layout import dtypes, walks
+from dnnl_mem.layout.geometry import in_memory_order, packed_strides, reach
+from dnnl_mem.layout.host import Array
+from dnnl_mem.transfer import strided
+from dnnl_mem.transfer.ends import Box, DeviceEnd, End, Half, HostEnd, Image
+
+
+class Chunk(NamedTuple):
+    """The move of `nbytes` through a buffer: the host's half, and the device's if an end is there."""
+
+    nbytes: int
+    on_host: Half
+    on_device: Half | None
+    address: int
+    """Where it starts at the leading end."""
+    image: Image
+
+
+def cut(pairs: Iterable[tuple[End, End]], limit: int, pinned: bool) -> Iterator[Chunk]:
+    """The chunks for each destination and source. A buffer has `limit` bytes, at least one element."""
+    for dst, src in pairs:
+        yield from _Transfer(dst, src, limit, pinned).chunks()
+
+
+class _Transfer:
+    def __init__(self, dst: End, src: End, limit: int, pinned: bool) -> None:
+        self._dst, self._src, self._limit, self._pinned = dst, src, limit, pinned
+        self._leader, self._follower = (dst, src) if dst.rank > src.rank else (src, dst)
+        # Only NumPy can swap bytes, or leave the holes of a record alone.
+        converts = dst.dtype != src.dtype or dtypes.has_holes(dst.dtype)
+        self._dtype = (src if isinstance(dst, HostEnd) else dst).dtype if converts else None
+
+    def chunks(self) -> Iterator[Chunk]:
+        leader, follower = self._leader, self._follower
+        if not leader.nbytes:
+            return iter(())
+        if leader.strides is None and follower.strides is None and self._dtype is None:
+            return self._contiguous()
+        led, followed = in_memory_order(leader.ghost(), follower.ghost())
+        if not isinstance(follower, DeviceEnd) or strided.kernel_of(follower.driver, self._pinned):
+            return (self._packed(*pair) for pair in self._boxes(led, followed, False))
+        return self._without_kernel(follower, led, followed)
+
+    def _contiguous(self) -> Iterator[Chunk]:
+        leader, follower, done = self._leader, self._follower, 0
+        while done < leader.nbytes:
+            nbytes = leader.next_bytes(leader.address + done, leader.nbytes - done, self._limit)
+            led = Box(leader.address + done, nbytes)
+            yield self._chunk(nbytes, led, Box(follower.address + done, nbytes), self._image(led, nbytes, ()))
+            done += nbytes
+
+    def _without_kernel(self, device: DeviceEnd, led: Array, placed: Array) -> Iterator[Chunk]:
+        in_its_order, led_by_it = in_memory_order(placed, led)
+        orders = [(led_by_it, in_its_order), (led, placed)]
+        permuted = led_by_it.strides != led.strides
+        if permuted and self._leader.cost(led):
+            # A part of a file may be scattered all over the device, or the other way round.
+            orders.sort(key=lambda order: self._cost_per_byte(*next(self._boxes(order[0], order[1], True))))
+        led, placed = orders[0]
+        if device is self._src and isinstance(self._dst, HostEnd) and device.reads_through(placed):
+            for key in walks.boxes(placed.shape, placed.strides, placed.itemsize, self._limit):
+                yield self._with_gaps(led[key], placed[key])
+        else:
+            for part, place in self._boxes(led, placed, permuted):
+                yield self._packed(*in_memory_order(place, part)[::-1])
+
+    def _boxes(self, led: Array, followed: Array, permuted: bool) -> Iterator[tuple[Array, Array]]:
+        most, itemsize = self._leader.most_bytes(led, self._limit, permuted), led.itemsize
+        for key in walks.boxes(led.shape, packed_strides(led.shape, itemsize), itemsize, max(1, most)):
+            yield led[key], followed[key]
+
+    def _cost_per_byte(self, led: Array, followed: Array) -> float:
+        return (self._leader.cost(led) + self._follower.cost(followed)) / led.nbytes
+
+    def _packed(self, led: Array, followed: Array) -> Chunk:
+        box = Box.of(led)
+        image = self._image(box, led.nbytes, packed_strides(led.shape, led.itemsize))
+        return self._chunk(led.nbytes, box, Box.of(followed), image)
+
+    def _with_gaps(self, led: Array, placed: Array) -> Chunk:
+        box, (_, spanned) = Box.of(led), reach(placed.shape, placed.strides, placed.itemsize)
+        image = self._image(box, spanned, placed.strides)
+        whole = self._src.fill(Box(Box.of(placed).address, spanned), image._replace(strides=()))
+        return Chunk(led.nbytes, self._dst.drain(box, image), whole, box.address, image)
+
+    def _image(self, led: Box, nbytes: int, strides: tuple[int, ...]) -> Image:
+        shift = self._leader.shift(led, nbytes, self._limit)
+        return Image(shift, nbytes, strides, self._limit, self._pinned, self._dtype)
+
+    def _chunk(self, nbytes: int, led: Box, followed: Box, image: Image) -> Chunk:
+        dst, src = self._dst, self._src
+        written, read = (led, followed) if dst is self._leader else (followed, led)
+        if isinstance(dst, HostEnd) and (in_place := src.fill_in_place(read, written, image)):
+            return Chunk(nbytes, in_place, None, led.address, image)
+        fill, drain = src.fill(read, image), dst.drain(written, image)
+        if isinstance(dst, DeviceEnd):
+            return Chunk(nbytes, fill, drain, led.address, image)
+        if isinstance(src, DeviceEnd):
+            return Chunk(nbytes, drain, fill, led.address, image)
+        return Chunk(nbytes, lambda buffer: (fill(buffer), drain(buffer)), None, led.address, image)

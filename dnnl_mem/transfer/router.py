@@ -1,0 +1,411 @@
+"""Choosing how bytes travel between two sides, each a region or a host array. Both have been checked.
+
+Invariants:
+
+- Every route goes through the gate, and touches memory only within it.
+- A host array is finished with when a call returns. Small uploads are snapshots in staging and stay
+  asynchronous; everything else that involves a host array blocks.
+- A layout stays a shape and strides down to the driver. Where that has no kernel and would need a call for
+  each of many runs, the elements go through the host instead, which blocks.
+- A host array may overlap the other side. Two regions may not.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Protocol
+
+import numpy as np
+
+from dnnl_mem.drivers.base import Direction, Driver, Kind, Walk
+from dnnl_mem.drivers.ghosts import share_bytes
+from dnnl_mem.layout import dtypes, host, walks
+from dnnl_mem.layout.geometry import in_memory_order, opaque, packed_strides
+from dnnl_mem.layout.host import Array
+from dnnl_mem.layout.indices import Rows
+from dnnl_mem.layout.region import Region
+from dnnl_mem.pool.policy import MIB
+from dnnl_mem.pool.pools import new_array, reclaiming
+from dnnl_mem.runtime import access
+from dnnl_mem.runtime.access import After, HostArray, Step
+from dnnl_mem.runtime.lease import Lease
+from dnnl_mem.runtime.queue import Queue, Queues
+from dnnl_mem.transfer import contention, rows, strided
+from dnnl_mem.transfer.cutter import cut
+from dnnl_mem.transfer.ends import HostEnd, end_of, host_array
+from dnnl_mem.transfer.fills import Fill
+from dnnl_mem.transfer.rows import Table
+from dnnl_mem.transfer.scheduler import SMALLEST_BUFFER, Cutter, Scheduler
+from dnnl_mem.transfer.staging import Staging
+
+Side = Region | HostArray
+
+# Up to the first size a staging block is the shortest way. Up to the second, waking threads costs more than
+# they save, and the driver's own pageable copy wins.
+_STAGED_BYTES = MIB
+_SCHEDULED_ABOVE = 8 * MIB
+_BOUNCE_BYTES = 64 * MIB
+# Up to this many driver calls are better than blocking.
+_FEW_CALLS = 32
+
+_UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
+_DIRECTIONS = tuple(Direction)
+
+
+class _Engine(Protocol):
+    router: Router
+
+    def queue_for(self, lease: Lease) -> Queue: ...
+
+
+_engine_of: Callable[[Lease], _Engine] = attrgetter("origin.core")
+
+
+class Router:
+    """One engine's ways of moving bytes: the driver's copies and kernels, staging, and the scheduler."""
+
+    def __init__(self, queues: Queues, staging: Staging) -> None:
+        self.staging = staging
+        self.scheduler = Scheduler(queues, staging)
+        self._driver = queues.context.driver
+
+    def move(self, queue: Queue, dst: Side, src: Side, after: After | None = None) -> None:
+        """Copy between sides of one shape, and of one dtype but for byte order."""
+        if isinstance(dst, Region):
+            self.copy(queue, dst, src) if isinstance(src, Region) else self._with_array(
+                queue, dst, src, _UP, after
+            )
+        elif isinstance(src, Region):
+            self._with_array(queue, src, dst, _DOWN, after)
+        else:
+            access.check_can_wait(queue, "copy between host arrays")
+            assign(dst, src)
+
+    def copy(self, queue: Queue, dst: Region, src: Region) -> None:
+        """`move` between regions, of which one may be another engine's."""
+        leases, driver = (dst.lease, src.lease), self._driver
+        to, source = dst.lease.origin, src.lease.origin
+        direction = _DIRECTIONS[to.on_device + 2 * source.on_device]
+        if not dst.nbytes:
+            pass
+        elif to.context is not source.context or (dst.dtype is not src.dtype and dst.dtype != src.dtype):
+            self._copy_blocking(queue, dst, src)
+        elif dst.dense and src.dense:
+            access.submit(queue, leases, driver.copy, dst.address, src.address, dst.nbytes, direction)
+        elif dst.rows is not None or src.rows is not None:
+            reachable = to.kernels_reach and source.kernels_reach
+            row, _, _ = walks.plan(dst.shape[1:], dst.dtype.itemsize, dst.strides[1:], src.strides[1:])
+            if strided.kernel_of(driver, reachable) or _has_few_calls(driver, dst.shape[0], row, direction):
+                tables = Table.of(dst), Table.of(src)
+                access.submit(
+                    queue, leases, rows.copy, queue, self.staging, *tables, dst, direction, reachable
+                )
+            else:
+                self._copy_blocking(queue, dst, src)
+        else:
+            walk, dst_shift, src_shift = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, src.strides)
+            ends = dst.address + dst_shift, src.address + src_shift
+            kernel = (
+                strided.kernel_of(driver, to.kernels_reach and source.kernels_reach) if walk.shape else None
+            )
+            if kernel is not None:
+                access.submit(queue, leases, kernel.copy, *ends, walk)
+            elif _is_better_through_host(driver, dst, walk, direction):
+                self._copy_blocking(queue, dst, src)
+            else:
+                access.submit(queue, leases, strided.copy, driver, *ends, walk, direction, False)
+
+    def fill(self, queue: Queue, dst: Region, pattern: bytes) -> None:
+        """Fill with a pattern whose length divides each of the region's runs."""
+        if not dst.nbytes:
+            return
+        origin, driver, width = dst.lease.origin, self._driver, (pattern + pattern).find(pattern, 1)
+        period = pattern[:width]
+        if (
+            dst.dense
+            and origin.kernels_reach
+            and width in driver.traits.fill_widths
+            and not dst.address % width
+        ):
+            access.submit(queue, (dst.lease,), driver.fill, dst.address, period, dst.nbytes)
+            return
+        walk, shift, _ = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, dst.strides)
+        many = math.prod(walk.shape) > _FEW_CALLS
+        if many and origin.maps_directly and not strided.kernel_of(driver, origin.kernels_reach):
+            item = np.frombuffer(pattern, opaque(len(pattern)))
+            access.on_host(queue, (dst,), 1, None, np.copyto, dst.host_array().view(item.dtype), item[0, ...])
+        else:
+            fill = Fill(queue, self.staging, period, origin.on_device, origin.kernels_reach)
+            access.submit(queue, (dst.lease,), fill.queue, dst.address + shift, walk)
+
+    def packs(self, region: Region) -> bool:
+        """Whether `queue_packed` is a good way to move a region."""
+        if region.dense or strided.kernel_of(self._driver) is not None:
+            return True
+        return region.rows is not None and not _row_walk(region).shape
+
+    def queue_packed(
+        self, stream: int, queue: Queue, region: Region, image: int, direction: Direction, pinned: bool = True
+    ) -> None:
+        """Within the gate, queue the copy between a region and its packed image at a host address."""
+        if region.dense:
+            dst, src = (region.address, image) if direction is _UP else (image, region.address)
+            self._driver.copy(stream, dst, src, region.nbytes, direction)
+            return
+        tables = Table.of(region), Table(image, packed_strides(region.shape, region.dtype.itemsize), None)
+        to, source = tables if direction is _UP else tables[::-1]
+        if region.rows is not None:
+            rows.copy(stream, queue, self.staging, to, source, region, direction, pinned)
+        else:
+            walk, dst, src = walks.plan(region.shape, region.dtype.itemsize, to.strides, source.strides)
+            strided.copy(
+                stream, self._driver, to.address + dst, source.address + src, walk, direction, pinned
+            )
+
+    def _with_array(
+        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None = None
+    ) -> None:
+        """Upload or download."""
+        array, origin = side.array, region.lease.origin
+        sides: tuple[Side, Side] = (region, side) if direction is _UP else (side, region)
+        if not region.nbytes:
+            access.check_can_wait(queue, "copy to or from a host array")
+            return
+        if origin.maps_directly:
+            access.on_host(queue, sides, 1, after, _assign, *sides)
+            return
+        overlaps = origin.host_accessible and share_bytes(region.ghost(), array)
+        whole = region.dense or (region.rows is not None and self.packs(region))
+        if whole and not overlaps and _is_image(array, region):
+            self._move_packed(queue, region, side, direction, after)
+        elif overlaps or (whole and (region.rows is not None or array.size == 1)):
+            self._move_through_image(queue, region, side, direction, after)
+        elif region.rows is not None:
+            self._move_strided_rows(queue, region, region.rows, array, direction, after)
+        elif region.dtype.itemsize > SMALLEST_BUFFER:
+            # A chunk holds whole elements.
+            for at in range(len(array)):
+                self._with_array(queue, region.index(at), host_array(array[at, ...]), direction, after)
+        elif region.nbytes > _STAGED_BYTES or not self._move_one_chunk(queue, region, side, direction, after):
+            access.submit_and_wait(queue, *sides, after, self._schedule, queue, region, array, direction)
+
+    def _move_packed(
+        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None
+    ) -> None:
+        """Move a dense region, or rows, whose packed image the array is."""
+        nbytes = region.nbytes
+        staged = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not region.dense else None
+        if staged is None:
+            sides: tuple[Side, Side] = (region, side) if direction is _UP else (side, region)
+            work = self._schedule if region.dense and nbytes > _SCHEDULED_ABOVE else self._copy_pageable
+            access.submit_and_wait(queue, *sides, after, work, queue, region, side.array, direction)
+            return
+        ends = (
+            (staged.block.address, side.address) if direction is _UP else (side.address, staged.block.address)
+        )
+        on_device = (self.queue_packed, queue, region, staged.block.address, direction)
+        _through(staged, queue, region, side, direction, after, (host.move, *ends, nbytes), on_device)
+
+    def _move_one_chunk(
+        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None
+    ) -> bool:
+        """Move a small region through one staging block, if there is one and it is enough."""
+        chunks = _cutter(region, side.array, direction)(_SCHEDULED_ABOVE // 2, True)
+        chunk = next(chunks)
+        if next(chunks, None) is not None or (staged := self.staging.take(chunk.image.nbytes)) is None:
+            return False
+        assert chunk.on_device is not None
+        on_host, on_device = (chunk.on_host, staged.block.address), (chunk.on_device, staged.block.address)
+        _through(staged, queue, region, side, direction, after, on_host, on_device)
+        return True
+
+    def _move_through_image(
+        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None
+    ) -> None:
+        access.check_can_wait(queue, "copy to or from a host array")
+        image = new_array(region.shape, region.dtype)
+        # Whole elements travel, since the bytes between a record's fields are ours here.
+        as_bytes = region.as_bytes(), host_array(image.view(opaque(image.itemsize)))
+        if direction is _UP:
+            assign(host_array(image), side)
+        self._with_array(queue, *as_bytes, direction, after)
+        if direction is _DOWN:
+            assign(side, host_array(image))
+
+    def _move_strided_rows(
+        self,
+        queue: Queue,
+        region: Region,
+        picked: Rows,
+        array: Array,
+        direction: Direction,
+        after: After | None,
+    ) -> None:
+        """Rows that are not one run each, with no kernel."""
+        ghost, array = in_memory_order(region.ghost(), array, fixed=1)
+        table = region.like(ghost)
+        if not _row_walk(table).shape:
+            self._with_array(queue, table.select(picked), host_array(array), direction, after)
+        elif (
+            direction is _DOWN
+            and table.span()[2] <= min(_BOUNCE_BYTES, len(picked) * strided.CALL_BYTES) >= table.nbytes
+        ):
+            whole = new_array(table.shape, table.dtype)
+
+            def download_all() -> None:
+                self._with_array(queue, table, host_array(whole), _DOWN, after)
+                array[...] = whole[picked]
+
+            access.submit_and_wait(queue, host_array(array), region, after, download_all)
+        else:
+            for at, row in enumerate(picked.tolist()):
+                self._with_array(queue, table.index(row), host_array(array[at, ...]), direction, after)
+
+    def _copy_pageable(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
+        # With pageable memory the driver may block, out of Ctrl-C's reach, so let it find the queue idle.
+        queue.wait()
+        self.queue_packed(queue.handle, queue, region, host.address_of(array), direction, pinned=False)
+        queue.wait()
+
+    def _schedule(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
+        driver, shift = self._driver, region.address - host.address_of(array)
+        driver.keep_gil(queue.wait) if contention.is_high else queue.wait()
+
+        def direct(stream: int, address: int, nbytes: int) -> None:
+            ends = (address + shift, address) if direction is _UP else (address, address + shift)
+            driver.copy(stream, *ends, nbytes, direction)
+
+        is_plain = region.dense and _is_image(array, region)
+        cutter = _cutter(region, array, direction)
+        self.scheduler.run(
+            cutter, region.nbytes, direction, (region, array), direct=direct if is_plain else None
+        )
+
+    def _copy_blocking(self, queue: Queue, dst: Region, src: Region) -> None:
+        """Copy what the device cannot queue: between two engines, two byte orders, or scattered runs."""
+        (to, dst_queue), (source, src_queue) = self._route_of(queue, dst), self._route_of(queue, src)
+        plain = all(side.dense and side.lease.origin.kind is Kind.DEVICE for side in (dst, src))
+        far = source if to is self else to
+        if far is not self and plain and dst.dtype == src.dtype and self._driver.can_reach(far._driver):
+            on_device = (self._driver.copy, dst.address, src.address, dst.nbytes, Direction.DEVICE_TO_DEVICE)
+            access.submit_and_wait(queue, dst, src, None, _take_steps, queue, None, on_device, None)
+            return
+        for each in (dst_queue, src_queue):
+            access.check_can_wait(each, "make a copy that has to pass through the host")
+        if src.lease.origin.maps_directly and src.rows is None:
+            access.on_host(src_queue, (src,), 0, None, lambda: to.move(dst_queue, dst, _in_place(src)))
+        elif dst.lease.origin.maps_directly and dst.rows is None:
+            access.on_host(dst_queue, (dst,), 1, None, lambda: source.move(src_queue, _in_place(dst), src))
+        else:
+            for written, bounce, read in _bounces(dst, src):
+                source.move(src_queue, bounce, read)
+                to.move(dst_queue, written, bounce)
+        dst_queue.wait()
+
+    def _route_of(self, queue: Queue, region: Region) -> tuple[Router, Queue]:
+        """The caller's queue serves its own engine's memory. Another's goes on its home queue."""
+        engine = _engine_of(region.lease)
+        return engine.router, queue if engine.router is self else engine.queue_for(region.lease)
+
+
+def assign(dst: HostArray, src: HostArray) -> None:
+    access.on_host(None, (dst, src), 1, None, _assign, dst, src)
+
+
+def _assign(dst: Side, src: Side) -> None:
+    table, picked = (dst.array, None) if isinstance(dst, HostArray) else (dst.host_array(), dst.rows)
+    values = src.array if isinstance(src, HostArray) else src.host_array()
+    if isinstance(src, Region) and src.rows is not None:
+        values = reclaiming(partial(values.__getitem__, src.rows))
+    elif share_bytes(table, values):
+        # NumPy itself gets `a[::2] = a[:5]` wrong.
+        values = reclaiming(values.copy)
+    table[... if picked is None else picked] = values
+
+
+def _through(
+    staged: Lease,
+    queue: Queue,
+    region: Region,
+    side: HostArray,
+    direction: Direction,
+    after: After | None,
+    on_host: Step,
+    on_device: Step,
+) -> None:
+    """Move through a staging block. A queue that skips the region's users cannot be left with the upload."""
+    if direction is _DOWN:
+        access.submit_and_wait(
+            queue, side, region, after, _take_steps, queue, None, on_device, on_host, staged
+        )
+    elif after is None:
+        access.submit_snapshot(queue, region, side, staged, on_host, on_device)
+    else:
+        access.submit_and_wait(
+            queue, region, side, after, _take_steps, queue, on_host, on_device, None, staged
+        )
+
+
+def _take_steps(queue: Queue, first: Step | None, on_device: Step, last: Step | None, *kept: object) -> None:
+    if first is not None:
+        first[0](*first[1:])
+    on_device[0](queue.handle, *on_device[1:])
+    queue.wait()
+    if last is not None:
+        last[0](*last[1:])
+
+
+def _in_place(region: Region) -> HostArray:
+    """The array over a region that has passed the gate, and so need not be looked up and waited for again."""
+    return HostArray(region.host_array(), region.address, None)
+
+
+def _bounces(dst: Region, src: Region) -> Iterator[tuple[Region, HostArray, Region]]:
+    """The parts of a copy through ordinary memory, each with its buffer."""
+    if dst.rows is not None or src.rows is not None:
+        yield dst, host_array(new_array(src.shape, src.dtype)), src
+        return
+    written, read = in_memory_order(dst.ghost(), src.ghost())
+    shape, itemsize = read.shape, read.itemsize
+    bounce = new_array((min(read.size, max(1, _BOUNCE_BYTES // itemsize)),), src.dtype)
+    for key in walks.boxes(shape, packed_strides(shape, itemsize), itemsize, _BOUNCE_BYTES):
+        part = bounce[: read[key].size].reshape(read[key].shape)
+        yield dst.like(written[key]), host_array(part), src.like(read[key])
+
+
+def _cutter(region: Region, array: Array, direction: Direction) -> Cutter:
+    ends = end_of(region), HostEnd.of(array)
+    return partial(cut, [ends if direction is _UP else ends[::-1]])
+
+
+def _row_walk(region: Region) -> Walk:
+    """The walk between one row and its packed image."""
+    shape, itemsize = region.shape[1:], region.dtype.itemsize
+    return walks.plan(shape, itemsize, packed_strides(shape, itemsize), region.strides[1:])[0]
+
+
+def _has_few_calls(driver: Driver, count: int, row: Walk, direction: Direction) -> bool:
+    """Whether rows take, with no kernel, one call each or few in all."""
+    calls = strided.count_calls(driver, row, direction)
+    return calls == 1 or count * calls <= _FEW_CALLS
+
+
+def _is_better_through_host(driver: Driver, dst: Region, walk: Walk, direction: Direction) -> bool:
+    """For a copy that no kernel can do."""
+    calls = strided.count_calls(driver, walk, direction)
+    if calls <= max(_FEW_CALLS, dst.nbytes // strided.CALL_BYTES):
+        return False
+    if dst.lease.origin.maps_directly:
+        return True
+    written, _, _ = walks.plan(walk.shape, walk.run, walk.dst_strides, packed_strides(walk.shape, walk.run))
+    return strided.count_calls(driver, written, _UP) < calls
+
+
+def _is_image(array: Array, region: Region) -> bool:
+    """Whether the array's bytes are just those of the region's elements, packed."""
+    dtype = array.dtype
+    same = dtype is region.dtype or dtype == region.dtype
+    return same and array.flags.c_contiguous and (dtype.names is None or not dtypes.has_holes(dtype))
