@@ -32,6 +32,8 @@ def write(path):
 def dnnl_mem():
     import dnnl_mem as dm
 
+    # Our names load on first use.
+    assert dm.open_safetensors
     return dm.Engine("cuda:0").load_safetensors
 
 

@@ -74,6 +74,7 @@ def cold(engine):
         "1 GiB": [GIB],
         "16 GiB": [16 * GIB],
         "300 x 32 MiB": [32 * MIB] * 300,
+        "300 x 33 MiB": [33 * MIB] * 300,
         "300 x 33.3 MB": [33_333_333] * 300,
     }
     for name, sizes in jobs.items():

@@ -107,7 +107,7 @@ def busy(engine):
 def pinning(engine):
     """Taking pinned memory from an empty pool, ms"""
     torch = cuda_peers(engine)[0]
-    for nbytes in (4 * MIB, 256 * MIB):
+    for nbytes in (4 * MIB, 256 * MIB, 4 * GIB):
         held = []
         rivals = {"dnnl_mem": lambda n=nbytes, held=held: held.append(engine.allocate(n, "host"))}
         if torch:

@@ -17,6 +17,7 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
 MAX_SIZE = (1 << 63) - 1
 MAX_ALIGNMENT = 64 << 10
+ALIGNMENTS = frozenset([0, *(1 << bits for bits in range(MAX_ALIGNMENT.bit_length()))])
 _MAX_DIMENSIONS = 64
 _NO_BYTES = np.dtype([])
 _KINDS: dict[str, Kind] = {kind.value: kind for kind in Kind}
@@ -53,7 +54,7 @@ def handle(value: Any, name: str) -> int:
 
 def alignment(value: Any) -> int:
     number = integer(value, "alignment")
-    if not 0 <= number <= MAX_ALIGNMENT or number & (number - 1):
+    if number not in ALIGNMENTS:
         raise InvalidArgumentError(
             f"alignment must be 0 or a power of two up to {MAX_ALIGNMENT}, not {shown(number)}"
         )
@@ -128,6 +129,13 @@ def shape(value: Any, itemsize: int, nbytes: int) -> tuple[int, ...]:
 
 def extents(value: Any, itemsize: int) -> tuple[int, ...]:
     """A shape with no -1, of an array whose size and strides are within range."""
+    if type(value) is tuple and len(value) <= _MAX_DIMENSIONS:
+        for extent in value:
+            if type(extent) is not int or extent <= 0:
+                break
+        else:
+            if math.prod(value) * itemsize <= MAX_SIZE:
+                return value
     given = _integers(value, "shape", "dimension of a shape")
     if min(given, default=0) < 0 or math.prod(filter(None, given)) * itemsize > MAX_SIZE:
         raise InvalidArgumentError(

@@ -22,18 +22,18 @@ from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.exchange import dlpack, frameworks
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.host import HostData
+from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import MapManager
 from dnnl_mem.memory_pool import PointerInfo, Pool
 from dnnl_mem.pool import report
-from dnnl_mem.pool.pools import Observer, Pools
+from dnnl_mem.pool.pools import Pools
 from dnnl_mem.pool.report import BlockInfo, CallSites, Stats
-from dnnl_mem.pool.state import PoolState, Shortcuts, pool_of
+from dnnl_mem.pool.state import PoolState, pool_of
 from dnnl_mem.pool.tracing import Timeline
 from dnnl_mem.runtime import access, backlog
 from dnnl_mem.runtime.lease import Span
 from dnnl_mem.storage import MemoryStorage, bind
 from dnnl_mem.stream import Stream
-from dnnl_mem.transfer.ends import host_array
 from dnnl_mem.transfer.router import Router
 from dnnl_mem.view import TensorView, view_of
 
@@ -67,7 +67,6 @@ class Engine(EngineHandle, Unique):
         "_map_manager",
         "_open",
         "_service",
-        "_shortcuts",
         "_shut_down",
         "_total",
     )
@@ -77,7 +76,6 @@ class Engine(EngineHandle, Unique):
     _core: Callable[[], Core | None]
     _service: Callable[[], Stream | None]
     _shut_down: Callable[[], object]
-    _shortcuts: Shortcuts
 
     def __init__(
         self,
@@ -182,23 +180,27 @@ class Engine(EngineHandle, Unique):
             and shareable is False
             and max_nbytes is None
             and (tag is None or type(tag) is str)
+            and (alignment is _NATURAL or (type(alignment) is int and alignment in _checks.ALIGNMENTS))
+            and (core := self._open) is not None
         ):
             try:
-                if stream is None and pool is None and alignment is _NATURAL:
-                    lease = self._shortcuts[kind].take(nbytes)
-                else:
-                    key = (kind, stream is None or stream._queue, pool is None or pool._state, alignment)
-                    lease = self._shortcuts[key].take(nbytes, alignment) if type(alignment) is int else None
+                state = core.default_pool if pool is None else pool._state
+                queue = core.service if stream is None else stream._queue
+                outlet = state.outlets[queue][kind]  # type: ignore[index]
+                is_plain = outlet.core is core and not (
+                    state.sleep.asleep or core.pools.observers or core.context.forked
+                )
+                lease = outlet.take(nbytes, alignment) if is_plain else None
             except (KeyError, MemoryError, AttributeError, TypeError):
                 lease = None
-            if lease is not None:
+            if lease is not None and queue is not None:
                 storage = _new(MemoryStorage)
                 storage._engine = self
                 block = lease.block
                 storage._span = (lease, block.address, nbytes, False)
                 block.tag = tag
-                if (home := lease.origin.home) is not None and home.is_captured():
-                    home.keep_in_graph(lease)
+                if queue.is_captured():
+                    queue.keep_in_graph(lease)
                 return storage
         nbytes, alignment = _checks.size(nbytes, "nbytes"), _checks.alignment(alignment)
         asked, shareable = _checks.kind(kind), _checks.flag(shareable, "shareable")
@@ -208,14 +210,7 @@ class Engine(EngineHandle, Unique):
         core = self._open_core()
         state = self._state_of(pool)
         queue = core.service if stream is None else queue_of(core, stream)
-        span = core.allocate(nbytes, asked, state, queue, alignment, shareable, tag, max_nbytes)
-        if nbytes and not (max_nbytes or shareable or state.settings.zero_init or core.pools.observers):
-            key = (asked.value, stream is None or queue, pool is None or state, alignment)
-            outlet = state.outlet(span[0].origin.kind, queue)
-            self._shortcuts[asked.value if key[1:] == (True, True, 0) else key] = outlet
-            if state.sleep.asleep:
-                self._shortcuts.clear()
-        return bind(self, span)
+        return bind(self, core.allocate(nbytes, asked, state, queue, alignment, shareable, tag, max_nbytes))
 
     def empty(
         self,
@@ -244,7 +239,9 @@ class Engine(EngineHandle, Unique):
             tag=tag,
             max_nbytes=max_nbytes,
         )
-        return storage.view(resolved, extents)
+        span = storage._span
+        assert span is not None
+        return view_of(self, Region(span[0], span[1], False, resolved, extents), storage, span)
 
     def wrap(
         self,
@@ -302,7 +299,7 @@ class Engine(EngineHandle, Unique):
         queue = core.service if stream is None else queue_of(core, stream)
         access.check_can_wait(queue, "copy from a host array")
         view = self.empty(source.shape, dtype, kind, stream=stream, pool=pool, tag=tag)
-        core.router.move(queue, view._region, host_array(source))
+        core.router.move(queue, view._region, source, True)
         return view
 
     def from_dlpack(self, x: dlpack.Producer | CapsuleType, *, stream: Stream | None = None) -> TensorView:
@@ -396,7 +393,7 @@ class Engine(EngineHandle, Unique):
         """Start or stop noting the line that makes each allocation, for snapshots, timelines and errors."""
         pools = self._open_core().pools
         others = [observer for observer in pools.observers if not isinstance(observer, CallSites)]
-        self._observe(pools, [CallSites(), *others] if _checks.flag(enabled, "enabled") else others)
+        pools.observers = [CallSites(), *others] if _checks.flag(enabled, "enabled") else others
 
     @contextlib.contextmanager
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
@@ -405,11 +402,11 @@ class Engine(EngineHandle, Unique):
         with open(os.path.expanduser(path), "w", encoding="utf-8", errors="backslashreplace") as file:
             timeline = Timeline(self.info.name, pools.total, staging.ledger)
             pools.introduce(timeline)
-            self._observe(pools, [*pools.observers, timeline])
+            pools.observers = [*pools.observers, timeline]
             try:
                 yield
             finally:
-                self._observe(pools, [observer for observer in pools.observers if observer is not timeline])
+                pools.observers = [observer for observer in pools.observers if observer is not timeline]
                 timeline.stop()
                 timeline.write(file)
 
@@ -432,7 +429,6 @@ class Engine(EngineHandle, Unique):
                 with contextlib.suppress(DeviceLostError):
                     queue.try_wait()
         self._open = None
-        self._shortcuts.clear()
         self._shut_down()
         core.pools.trim_quietly()
 
@@ -453,9 +449,7 @@ class Engine(EngineHandle, Unique):
         self._total = core.pools.total
         self._map_manager = MapManager._of(core)
         self._service = lambda: None
-        self._shortcuts = core.pools.shortcuts
         self._shut_down = core.context.finalize(self, _shut_down, core.pools, core.router)
-        _os.watch_forks(self)
 
     def _bind(self, span: Span) -> MemoryStorage:
         return bind(self, span)
@@ -467,7 +461,7 @@ class Engine(EngineHandle, Unique):
         """
         core = self._open_core()
         if handle is None:
-            self._observe(core.pools, [*core.pools.observers, frameworks.Attached(core.frameworks, theirs)])
+            core.pools.observers = [*core.pools.observers, frameworks.Attached(core.frameworks, theirs)]
         else:
             core.service = core.addresses.service = queue = core.queues.borrow(handle, theirs)
             queue.is_service = True
@@ -495,13 +489,6 @@ class Engine(EngineHandle, Unique):
                 f"{pool!r} is closed or belongs to another engine; use an open pool of this one"
             )
         return pool._state
-
-    def _observe(self, pools: Pools, observers: list[Observer]) -> None:
-        pools.observers = observers
-        self._shortcuts.clear()
-
-    def _after_fork(self) -> None:
-        self._shortcuts.clear()
 
 
 def _shut_down(pools: Pools, router: Router) -> None:

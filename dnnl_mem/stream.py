@@ -169,7 +169,8 @@ class Stream(StreamHandle, Unique):
         is filled, or free to reuse, on return; small uploads are snapshots that do not block. A copy to or
         from another engine blocks.
         """
-        queue = self._open_queue()
+        if (queue := self._queue) is None or queue.context.forked:
+            queue = self._open_queue()
         copying.copy(self._core, queue, dst, src)
 
     def copy_rows(
@@ -229,10 +230,9 @@ class Stream(StreamHandle, Unique):
         With `timing` it notes the device's time, for `Event.seconds_since`.
         """
         queue, event = self._open_queue(), object.__new__(Event)
-        event._timed = _checks.flag(timing, "timing")
-        access.check_can_wait(queue, "record an event on it")
-        event._fence = Fence(queue.backlog, event._timed)
-        event._context, event._handle, event._backlog = queue.context, event._fence.handle, queue.backlog
+        event._timed = timing is not False and _checks.flag(timing, "timing")
+        event._fence = fence = Fence(queue.backlog, event._timed)
+        event._context, event._handle, event._backlog = queue.context, fence.handle, queue.backlog
         return event
 
     def wait_for(self, other: Event | Stream) -> None:
@@ -256,7 +256,7 @@ class Stream(StreamHandle, Unique):
 
     def wait(self) -> None:
         """Block until the work queued so far has ended. Ctrl-C interrupts it."""
-        self._open_queue().backlog.wait()
+        self._open_queue().wait()
         backlog.reap()
 
     def close(self) -> None:

@@ -221,7 +221,15 @@ class TensorView(Exchangeable):
         return self._span
 
     def _same_bytes(self, region: Region) -> TensorView:
-        return view_of(self._engine, region, self._storage, self._span)
+        # Inlined for speed.
+        view = _new(TensorView)
+        view._engine, view._region, view._storage, view._span = (
+            self._engine,
+            region,
+            self._storage,
+            self._span,
+        )
+        return view
 
 
 def view_of(

@@ -29,7 +29,7 @@ from dnnl_mem.pool.policy import MIB
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.cutter import Chunk, cut
-from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, end_of, host_array
+from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, end_of
 from dnnl_mem.transfer.scheduler import Scheduler
 
 Source = Region | Array | FileTensor
@@ -77,7 +77,7 @@ class _Indirect(End):
             return
         # An interrupted download keeps its array, but could not keep the buffer.
         core, packed = core_of(tensor.lease), new_array(part.shape, self.dtype)
-        core.router.move(core.service, host_array(packed), tensor.like(part))
+        core.router.move(core.service, tensor.like(part), packed, False)
         host.move(address, host.address_of(packed), packed.nbytes)
 
 

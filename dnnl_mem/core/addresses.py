@@ -9,7 +9,7 @@ from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.layout import host
 from dnnl_mem.layout.host import Array
-from dnnl_mem.pool import address_map, pools
+from dnnl_mem.pool import address_map
 from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime import access, ordering, undeclared
 from dnnl_mem.runtime.block_index import BlockIndex
@@ -37,7 +37,8 @@ class Addresses:
 
     def find(self, address: int) -> Lease | None:
         """The live lease of this engine that holds `address`."""
-        lease = pools.find(address) or self._find_managed(address, 1)
+        heap = address_map.heap_at(address)
+        lease = (heap and heap.find(address)) or self._find_managed(address, 1)
         return lease if lease is not None and lease.origin.context is self._context else None
 
     def null(self, kind: Kind = Kind.UNKNOWN) -> Span:
@@ -154,7 +155,7 @@ class Addresses:
                     f"address {address:#x} lies in this engine's pool but in no live allocation; "
                     "keep the storage that it came from alive"
                 )
-        return None if _managed.is_empty() else self._find_managed(address, nbytes)
+        return self._find_managed(address, nbytes) if _managed.members else None
 
     def _pinned_by_others(self, address: int, nbytes: int) -> Kind | None:
         """The kind of a buffer that the driver knows without us. Raises if it knows only a part."""

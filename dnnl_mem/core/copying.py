@@ -28,6 +28,7 @@ from dnnl_mem.pool.state import pool_of
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.ends import host_array
+from dnnl_mem.transfer.router import assign
 
 _Side = Region | Array
 
@@ -120,23 +121,27 @@ def _check_sides(core: Core, dst: _Side, src: _Side) -> None:
         if dst.lease.origin.core is not core and not (isinstance(src, Region) and core_of(src.lease) is core):
             require_same_engine(core, core_of(dst.lease))
         access.check(dst, True, "copy into")
-    elif isinstance(src, Region):
-        require_same_engine(core, core_of(src.lease))
     if isinstance(src, Region):
+        if src.lease.origin.core is not core and not isinstance(dst, Region):
+            require_same_engine(core, core_of(src.lease))
         access.check(src, False, "copy from")
 
 
 def _move(core: Core, queue: Queue, dst: _Side, src: _Side, after: EventHandle | None = None) -> None:
-    if not isinstance(dst, Region):
-        core.router.move(queue, host_array(dst), src if isinstance(src, Region) else host_array(src), after)
-    elif not isinstance(src, Region):
-        core.router.move(queue, dst, host_array(src))
-    else:
+    if isinstance(src, Region):
+        if not isinstance(dst, Region):
+            core.router.move(queue, src, dst, False, after)
+            return
         if dst.overlaps(src):
             # In the source's own order, so that neither half takes more driver calls than a plain copy would.
             strides = packed_like(src.shape, src.strides, src.dtype.itemsize, src.rows is not None)
             src = _to_scratch(core, queue, dst, src, strides)
         core.router.copy(queue, dst, src)
+    elif isinstance(dst, Region):
+        core.router.move(queue, dst, src, True)
+    else:
+        access.check_can_wait(queue, "copy between host arrays")
+        assign(dst, src)
 
 
 def _rows_of(side: _Side, indices: object, name: str) -> tuple[Rows | None, Shape]:

@@ -29,7 +29,6 @@ import numpy as np
 from dnnl_mem._caller import is_within, warn
 from dnnl_mem.core.handles import EventHandle
 from dnnl_mem.core.state import core_of
-from dnnl_mem.drivers.base import Direction
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, UnmappedWarning
 from dnnl_mem.layout import host
 from dnnl_mem.layout.dtypes import DType
@@ -42,9 +41,7 @@ from dnnl_mem.runtime.claims import Claim
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.lease import Lease, Span
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.transfer.ends import host_array
 
-_UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
 _WRITES = {"read": False, "read_write": True, "discard": True}
 
 
@@ -153,15 +150,15 @@ class OpenMap(Claim):
         if staged is None:
             self.image = image = new_array(region.shape, region.dtype)
             if downloads:
-                router.move(queue, host_array(image), region, after)
+                router.move(queue, region, image, False, after)
             return self._new_array(host.address_of(image), dtype, shape)
         self.image = staged
         if not downloads:
             return self._new_array(staged.block.address, dtype, shape)
         # The download takes microseconds even when tiny, so the array is built while it runs.
-        download = (router.queue_packed, queue, region, staged.block.address, _DOWN)
-        array: Array = access.copy_for_map(
-            queue, region, staged, download, (self._new_array, staged.block.address, dtype, shape)
+        download = router.packed_copy(queue, region, staged.block.address, False)
+        array: Array = access.copy_and_wait(
+            queue, (region,), staged, download, (self._new_array, staged.block.address, dtype, shape)
         )
         return array
 
@@ -177,10 +174,10 @@ class OpenMap(Claim):
         router, image = core_of(region.lease).router, self.image
         access.wait_to_write_back(region, queue, self._after)
         if isinstance(image, Lease):
-            upload = (router.queue_packed, queue, region, image.block.address, _UP)
-            access.copy_for_map(queue, region, image, upload, (self._note_readers, region, queue))
+            upload = router.packed_copy(queue, region, image.block.address, True)
+            access.copy_and_wait(queue, (region,), image, upload, (self._note_readers, region, queue))
         elif image is not None:
-            router.move(queue, region, host_array(image), self._after)
+            router.move(queue, region, image, True, self._after)
             queue.wait()
 
     def _note_readers(self, region: Region, queue: Queue, is_passed_on: bool = False) -> None:

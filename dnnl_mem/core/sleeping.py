@@ -107,7 +107,7 @@ def _mark_asleep(pool: PoolState) -> None:
             f"{pool.name} cannot sleep while another engine has pinned its memory at {pinned:#x}; "
             "drop that pin first"
         )
-    pool.mark_asleep()
+    pool.sleep.asleep = True
 
 
 def _undo_sleep(core: Core | None, pool: PoolState) -> None:

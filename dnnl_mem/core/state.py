@@ -63,7 +63,7 @@ class Core:
         tag: str | None = None,
         max_nbytes: int | None = None,
     ) -> Span:
-        kind = pool.resolve(kind, shareable)
+        asked, kind = kind, pool.resolve(kind, shareable)
         access.check_awake(pool.sleep)
         if max_nbytes is not None:
             if max_nbytes < nbytes:
@@ -72,12 +72,23 @@ class Core:
         elif nbytes == 0:
             return self.addresses.null(kind)
         lease = self.pools.allocate(pool, kind, queue, nbytes, alignment, shareable, tag, max_nbytes)
+        pool.name_outlet(asked, lease.origin)
         return lease, lease.block.address, nbytes, False
 
     def duplicate(self, source: Region, kind: Kind, pool: PoolState, queue: Queue) -> Region:
         """New memory with the region's elements, packed, copied on `queue` after the work on them so far."""
-        lease, address, _, _ = self.allocate(source.nbytes, kind, pool, queue)
-        target = Region(lease, address, False, source.dtype, source.shape)
+        outlet, nbytes = pool.outlets.get(queue, {}).get(kind), source.nbytes
+        lease = None
+        if outlet is not None and nbytes and not (pool.sleep.asleep or self.pools.observers):
+            # The copy gives the lease to a graph, if the queue is being captured.
+            try:
+                lease = outlet.take(nbytes)
+            except MemoryError:
+                pass
+        if lease is None:
+            lease = self.allocate(nbytes, kind, pool, queue)[0]
+        lease.block.tag = None
+        target = Region(lease, lease.block.address, False, source.dtype, source.shape)
         if source.nbytes:
             access.order_after_users(queue, source.lease)
             self.router.copy(queue, target, source)

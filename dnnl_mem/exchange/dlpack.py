@@ -26,7 +26,6 @@ from dnnl_mem.pool.pools import new_array
 from dnnl_mem.runtime import access, undeclared
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.transfer.ends import host_array
 
 if TYPE_CHECKING:
     from typing_extensions import CapsuleType
@@ -87,7 +86,7 @@ def export(
 
     if copied and not on_device:
         array = new_array(region.shape, dtype)
-        core.router.move(core.queue_for(lease), host_array(array), region)
+        core.router.move(core.queue_for(lease), region, array, False)
         holder, address = Export(core, None, array), host.address_of(array)
     else:
         if copied:

@@ -95,6 +95,8 @@ def move(dst: int, src: int, nbytes: int) -> None:
 
 def as_array(data: object, name: str) -> tuple[Array, bool]:
     """Host data as an array over the same memory, and whether its dtype and shape are meant as a type."""
+    if type(data) is np.ndarray and data.dtype.isbuiltin == 1 and not data.dtype.hasobject and data.itemsize:
+        return data, True
     if isinstance(data, np.ndarray | np.generic):
         if type(data) is not np.ndarray and _is_masked(data):
             raise InvalidArgumentError(f"{name} has masked elements, which memory cannot hold; use filled()")

@@ -9,7 +9,6 @@ Invariants:
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any
 
@@ -119,16 +118,20 @@ class Region:
             raise InvalidArgumentError(str(error)) from None
 
     def reshape(self, shape: tuple[Any, ...]) -> Region:
-        packed = geometry.ghost(self.address, self.dtype.itemsize, self.shape, None)
+        ghost = (
+            self.ghost()
+            if self.dense
+            else geometry.ghost(self.address, self.dtype.itemsize, self.shape, None)
+        )
         try:
-            extents = packed.reshape(*shape).shape
+            packed = ghost.reshape(*shape)
         except ValueError as error:
             raise InvalidArgumentError(f"cannot reshape a view of shape {self.shape}: {error}") from None
         try:
-            return self.like(self.ghost().reshape(extents, copy=False))
+            return self.like(packed if self.dense else self.ghost().reshape(packed.shape, copy=False))
         except ValueError:
             raise InvalidArgumentError(
-                f"a view of shape {self.shape} and strides {self.strides} cannot become shape {extents} "
+                f"a view of shape {self.shape} and strides {self.strides} cannot become shape {packed.shape} "
                 "without moving its elements; reshape its copy()"
             ) from None
 
@@ -144,6 +147,8 @@ class Region:
 
     def reinterpret(self, dtype: DType) -> Region:
         """The same bytes as another type. If its size differs, the last axis changes, as in NumPy."""
+        if dtype.itemsize == self.dtype.itemsize:
+            return self.as_type(dtype)
         try:
             region = self.like(self.ghost().view(geometry.opaque(dtype.itemsize)))
         except ValueError as error:
@@ -164,10 +169,15 @@ class Region:
         region.rows, region.row_limit, region._ghost = rows, self.shape[0], self._ghost
         return region
 
-    def as_bytes(self) -> Region:
-        """The same elements as plain bytes."""
-        region = copy.copy(self)
-        region.dtype = geometry.opaque(self.dtype.itemsize)
+    def as_type(self, dtype: DType) -> Region:
+        """The same elements as another type of their size."""
+        region = _new(Region)
+        region.lease, region.address, region.read_only = self.lease, self.address, self.read_only
+        region.shape, region.strides, region.nbytes = self.shape, self.strides, self.nbytes
+        region.dtype, region.dense, region._ghost = dtype, self.dense, self._ghost
+        region.rows = rows = self.rows
+        if rows is not None:
+            region.row_limit = self.row_limit
         return region
 
     def runs(self) -> tuple[list[int], int, Shape, Shape]:

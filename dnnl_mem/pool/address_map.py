@@ -19,9 +19,13 @@ HeapRef = Callable[[], "PoolHeap | None"]
 
 _ranges: RangeTable[AddressRange] = RangeTable()
 _lock = _os.new_lock()
+# The cells of the address space in which there has ever been an entry. Most foreign addresses are in none.
+_CELL_BITS = 26
+_cells: set[int] = set()
 
 
 def add(address: int, nbytes: int, heap: HeapRef) -> None:
+    _cells.update(range(address >> _CELL_BITS, (address + nbytes >> _CELL_BITS) + 1))
     with _lock:
         while (stale := _ranges.first_in(address, address + nbytes)) is not None:
             _ranges.remove(stale)
@@ -29,6 +33,6 @@ def add(address: int, nbytes: int, heap: HeapRef) -> None:
 
 
 def heap_at(address: int) -> PoolHeap | None:
-    found = _ranges.first_in(address, address + 1)
+    found = _ranges.first_in(address, address + 1) if address >> _CELL_BITS in _cells else None
     heap = None if found is None else cast(HeapRef, found.owner)()
     return None if heap is None or heap.context.forked else heap

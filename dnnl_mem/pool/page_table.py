@@ -165,8 +165,10 @@ class PageTable:
         self.large.difference_update(cells)
 
     def cells(self, pages: list[Page]) -> dict[int, Page]:
-        unit = self.memory.page_size
-        return {at: page for page in pages for at in range(page.address, page.address + page.size, unit)}
+        cells: dict[int, Page] = {}
+        for page in pages:
+            cells |= dict.fromkeys(range(page.address, page.address + page.size, self.memory.page_size), page)
+        return cells
 
     def runs(self, pages: Iterable[Page]) -> list[list[Page]]:
         """The pages in groups of neighbours of one size, which the driver maps or unmaps in one call each."""

@@ -168,10 +168,11 @@ class Pages:
         self.mix()
         if self.free.largest < self._page or (excess := self.idle_bytes - keep) <= 0:
             return
-        for run in self._table.runs(self._choose_free_pages(int(excess))):
+        if pages := self._choose_free_pages(int(excess)):
             # The last step runs without the heap's lock, so it leaves the arenas alone.
-            self._table.release(run, defer, partial(setattr, self, "_holes_stale", True))
-            self._cut_free(run[0].address, len(run) * run[0].size)
+            self._table.release(pages, defer, partial(setattr, self, "_holes_stale", True))
+            for run in self._table.runs(pages):
+                self._cut_free(run[0].address, len(run) * run[0].size)
 
     def _wait_to_move(self, is_idle: IsIdle) -> bool:
         idle = is_idle(self._move_timeout)

@@ -22,7 +22,7 @@ from dnnl_mem.pool.heap import Heap
 from dnnl_mem.pool.ledger import Ledger, LimitError, NeverFitsError
 from dnnl_mem.pool.pool_heap import PoolHeap
 from dnnl_mem.pool.shortage import NotYourTurnError, Shortage
-from dnnl_mem.pool.state import PoolState, Settings, Shortcuts
+from dnnl_mem.pool.state import PoolState, Settings
 from dnnl_mem.pool.tracing import Tracer
 from dnnl_mem.runtime import access, backlog, cleanup
 from dnnl_mem.runtime.lease import Lease
@@ -50,7 +50,6 @@ class Pools:
         self.total = Ledger(shortage=Shortage.of(self.context.driver.traits.identity))
         self._tracer = Tracer(self.environment.trace) if self.environment.trace else None
         self.observers: list[Observer] = [self._tracer] if self._tracer and self.environment.trace > 1 else []
-        self.shortcuts: Shortcuts = {}
         self.staging_heaps: WeakList[Heap] = WeakList()
         self.states: WeakList[PoolState] = WeakList()
         self._numbers = itertools.count(1)
@@ -58,9 +57,7 @@ class Pools:
 
     def create(self, settings: Settings, name: str | None = None) -> PoolState:
         name = name or f"pool {next(self._numbers)}"
-        pool = PoolState(
-            self.context, name, settings, self.environment, self.total, self._core, self.shortcuts
-        )
+        pool = PoolState(self.context, name, settings, self.environment, self.total, self._core)
         self.states.add(pool)
         return pool
 
@@ -182,12 +179,6 @@ class Pools:
                 if kind is Kind.HOST or each.context.driver.traits.identity == identity
             ),
         ]
-
-
-def find(address: int) -> Lease | None:
-    """The live lease, of any engine's pools, that holds `address`."""
-    heap = address_map.heap_at(address)
-    return None if heap is None else heap.find(address)
 
 
 def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -30,10 +30,6 @@ _SHAREABLE_ALIGNMENT = 64 << 10
 _log = logging.getLogger("dnnl_mem.pool")
 
 
-Shortcuts = dict[object, Outlet]
-"""By the arguments of `Engine.allocate`, the outlets that may serve them with no further check."""
-
-
 class Settings(NamedTuple):
     """The arguments of `Pool`, checked. `options` are as the driver parsed them."""
 
@@ -68,7 +64,6 @@ class PoolState:
         defaults: Environment,
         total: Ledger,
         core: Callable[[], object],
-        shortcuts: Shortcuts,
     ) -> None:
         self.context = context
         self.name = name
@@ -85,10 +80,10 @@ class PoolState:
         self.handle: Callable[[], object] = lambda: None
         self._defaults = defaults
         self._core = core
-        # These and their heaps form cycles, which `retire` breaks.
+        # These and their heaps form cycles, which `retire` breaks. An outlet whose leases need no further
+        # step is also found under the name of the kind that was asked for.
         self._active: dict[_Use, PoolHeap] = {}
-        self._outlets: dict[Queue, dict[_Use, Outlet]] = {}
-        self._shortcuts = shortcuts
+        self.outlets: dict[Queue, dict[_Use | str, Outlet]] = {}
         self._lock = _os.new_lock()
         self._changing = False
         _os.watch_forks(self)
@@ -150,21 +145,24 @@ class PoolState:
             finally:
                 self._changing = False
 
-    def mark_asleep(self) -> None:
-        self.sleep.asleep = True
-        self._shortcuts.clear()
-
     def outlet(self, kind: Kind, queue: Queue, shareable: bool = False, growable: bool = False) -> Outlet:
         use = (kind, shareable, growable)
-        outlet = self._outlets.get(queue, {}).get(use)
+        outlet = self.outlets.get(queue, {}).get(use)
         if outlet is None:
             heap = self._active.get(use)
             if heap is None:
                 policy = UNPOOLED if shareable or growable else self._policy(kind)
                 heap = self._active.setdefault(use, self._new_heap(use, policy))
                 _log.info("%s pools %s memory with %s", self.name, kind, policy)
-            outlet = self._outlets.setdefault(queue, {}).setdefault(use, self._new_outlet(heap, queue))
+            outlet = self.outlets.setdefault(queue, {}).setdefault(use, self._new_outlet(heap, queue))
         return outlet
+
+    def name_outlet(self, asked: Kind, outlet: Origin) -> None:
+        """Let later requests for this kind go straight to the outlet that has served one."""
+        if isinstance(outlet, Outlet) and outlet.home is not None and not self.settings.zero_init:
+            outlets = self.outlets.get(outlet.home, {})
+            if outlets.get((outlet.kind, False, False)) is outlet:
+                outlets[asked.value] = outlet
 
     def allocate(
         self, kind: Kind, queue: Queue, nbytes: int, alignment: int, shareable: bool, max_nbytes: int | None
@@ -190,12 +188,11 @@ class PoolState:
 
     def retire(self, queue: Queue | None = None) -> None:
         """Stop caching for one queue, or for all. Finalizers may call this."""
-        self._shortcuts.clear()
         if queue is not None:
-            for outlet in self._outlets.pop(queue, {}).values():
+            for outlet in set(self.outlets.pop(queue, {}).values()):
                 outlet.heap.retire(outlet.cache)
             return
-        self._outlets.clear()
+        self.outlets.clear()
         for key in self._active.copy():
             if (heap := self._active.pop(key, None)) is not None:
                 heap.retire()

@@ -65,10 +65,9 @@ class HostArray:
 
     __slots__ = ("address", "array", "lease")
 
-    def __init__(self, array: NDArray[Any], address: int, lease: Lease | None) -> None:
-        self.array = array
-        self.address = address
-        self.lease = lease
+    address: int
+    array: NDArray[Any]
+    lease: Lease | None
 
 
 class After(Protocol):
@@ -126,14 +125,21 @@ def check_can_wait(queue: Queue, action: str) -> None:
 
 
 def submit(
-    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
+    queue: Queue,
+    leases: Sequence[Lease],
+    work: Callable[[int, *_Arguments], object],
+    *args: *_Arguments,
+    refusal: str = "",
 ) -> None:
-    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first."""
+    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first.
+
+    Work that must not join a graph gives the action to name in its `refusal`.
+    """
     call = (get_ident(), leases)
     try:
         _calls.append(call)
         if queue.is_captured():
-            _give_to_graph(queue, leases)
+            _give_to_graph(queue, leases, refusal)
         for lease in leases:
             origin = lease.origin
             if origin.home is not queue or not origin.pooled or origin.sleep.asleep or lease.block.undeclared:
@@ -149,10 +155,17 @@ def submit_snapshot(
     queue: Queue, dst: Elements, src: HostArray, staged: Lease, snapshot: Step, upload: Step
 ) -> None:
     """Copy the array into staging with the first step, and `submit` the second, which uploads that."""
-    if queue.is_captured():
-        queue.refuse_capture(_blocking_copy(dst, src))
-    on_host(None, (src,), 0, None, *snapshot)
-    keeping(queue, staged, dst.nbytes, submit, queue, (dst.lease,), *upload)
+    if src.lease is None and not ordering.loans_in_use:
+        snapshot[0](*snapshot[1:])
+    else:
+        on_host(None, (src,), 0, None, *snapshot)
+    # `keeping`, inlined for speed.
+    try:
+        submit(queue, (dst.lease,), *upload, refusal="copy from a host array")
+        queue.keep(staged, dst.nbytes)
+    except BaseException:
+        queue.keep(staged)
+        raise
 
 
 def submit_and_wait(
@@ -160,30 +173,30 @@ def submit_and_wait(
     dst: Side,
     src: Side,
     after: After | None,
-    work: Callable[[*_Arguments], object],
-    *args: *_Arguments,
+    first: Step | None,
+    copy: Step | None = None,
+    last: Step | None = None,
+    staged: Lease | None = None,
 ) -> None:
-    """Wait for the work on both sides except that on `queue`, then call `work(*args)`.
+    """Wait for the work on both sides except that on `queue`, and then take the steps of a blocking copy.
 
-    That makes a copy in the order of `queue`, and waits for it. If it is cut short, the queue keeps `args`.
+    The `first` and the `last` are the host's. The `copy` is given the queue's handle, and is waited for.
     """
-    call, uploading = (get_ident(), (dst, src)), type(src) is HostArray
+    sides, steps = (dst, src), (first, copy, last)
+    call = (get_ident(), sides)
     try:
         _calls.append(call)
         if queue.is_captured():
             queue.refuse_capture(_blocking_copy(dst, src))
         # An upload on the user's own stream follows no framework, whatever its size.
-        wait(dst, True, {queue}, after, queue.is_service or not uploading)
+        if dst.lease is not None or ordering.loans_in_use:
+            wait(dst, True, {queue}, after, queue.is_service or type(src) is not HostArray)
         wait(src, False, {queue}, after)
-        try:
-            if isinstance(src, HostArray) or src.dense or not (checker := _driver_of(src.lease).checker):
-                work(*args)
-            else:
-                # The copy may read the gaps too, which the user's program does not.
-                checker.narrow(*src.runs(), partial(work, *args))
-        except BaseException:
-            _leave_on(queue, (dst, src), args)
-            raise
+        if isinstance(src, HostArray) or src.dense or not (checker := _driver_of(src.lease).checker):
+            _take_steps(queue, sides, staged, *steps)
+        else:
+            # The copy may read the gaps too, which the user's program does not.
+            checker.narrow(*src.runs(), partial(_take_steps, queue, sides, staged, *steps))
     finally:
         _calls.remove(call)
 
@@ -222,7 +235,7 @@ def wait(side: Side, writing: bool, done: set[object], after: After | None, fram
     """The wait of a call that is in progress, or of a map. It leaves out the queues in `done`, and adds."""
     if isinstance(side, HostArray):
         # No framework is followed for a plain array, whose order is as NumPy's users expect.
-        if ordering.any_borrowers() and side.array.size:
+        if ordering.loans_in_use and side.array.size:
             low, high = np.lib.array_utils.byte_bounds(side.array)
             for queue in dict.fromkeys(ordering.borrowers(low, high - low)):
                 queue.wait()
@@ -257,6 +270,23 @@ def keeping(
         queue.keep(keepalive, weight)
     except BaseException:
         queue.keep(keepalive)
+        raise
+
+
+def copy_and_wait(
+    queue: Queue, sides: Sequence[Side], staged: Lease | None, copy: Step, meanwhile: Step | None = None
+) -> Any:
+    """Queue a copy on memory that has been waited for, and wait. Return the result of `meanwhile`."""
+    try:
+        copy[0](queue.handle, *copy[1:])
+        result = meanwhile and meanwhile[0](*meanwhile[1:])
+        queue.wait()
+        return result
+    except DeviceLostError:
+        raise
+    except BaseException:
+        queue.keep((sides, staged))
+        ordering.note_work(queue, [side.lease for side in sides if not isinstance(side, HostArray)])
         raise
 
 
@@ -311,18 +341,27 @@ def _outlast(queue: Queue, leases: Iterable[Lease]) -> None:
             movable.outlast(queue)
 
 
-def _give_to_graph(queue: Queue, leases: Sequence[Lease]) -> None:
-    if any(lease.origin.kind is Kind.UNKNOWN for lease in leases):
-        queue.refuse_capture("use host memory that is not pinned")
+def _give_to_graph(queue: Queue, leases: Sequence[Lease], refusal: str) -> None:
+    if refusal or any(lease.origin.kind is Kind.UNKNOWN for lease in leases):
+        queue.refuse_capture(refusal or "use host memory that is not pinned")
     for lease in leases:
         declare(queue, lease)
 
 
-def _leave_on(queue: Queue, sides: Iterable[Side], keepalive: object) -> None:
-    """A call was cut short, and may have left work on the queue."""
-    queue.keep((sides, keepalive))
-    ordering.note_work(queue, [side.lease for side in sides if not isinstance(side, HostArray)])
-    release(queue.probe)
+def _take_steps(
+    queue: Queue,
+    sides: Sequence[Side],
+    staged: Lease | None,
+    first: Step | None,
+    copy: Step | None,
+    last: Step | None,
+) -> None:
+    if first is not None:
+        first[0](*first[1:])
+    if copy is not None:
+        copy_and_wait(queue, sides, staged, copy)
+    if last is not None:
+        last[0](*last[1:])
 
 
 def _blocking_copy(dst: Side, src: Side) -> str:
@@ -339,7 +378,8 @@ def _wait_for_users(lease: Lease, writing: bool, done: set[object], frameworks: 
                 user.wait()
                 done.add(user)
         _rely(lease, None)
-    if frameworks and (block.undeclared is not None or origin.base is not None):
+    use = block.undeclared
+    if frameworks and (origin.base or (use is not None and (use.shared or use.unmapped or use.exports))):
         undeclared.wait(lease, writing, done)
 
 
@@ -386,31 +426,26 @@ def wait_in_place(region: Elements, writing: bool, queue: Queue, after: After | 
         after.wait()
 
 
-def copy_for_map(queue: Queue, region: Elements, staged: Lease, copy: Step, meanwhile: Step) -> Any:
-    """Queue the `copy` of a map's image and wait for it. Return the result of the step taken `meanwhile`."""
-    try:
-        copy[0](queue.handle, *copy[1:])
-        result = meanwhile[0](*meanwhile[1:])
-        queue.wait()
-        return result
-    except DeviceLostError:
-        raise
-    except BaseException:
-        _leave_on(queue, (region,), staged)
-        raise
-
-
 def wait_to_write_back(region: Elements, queue: Queue, after: After | None) -> None:
     """Our own work has been refused while the map was open, but a framework may have queued more."""
-    check_can_wait(queue, "copy a map's edits back on it")
+    if queue.is_captured():
+        queue.refuse_capture("copy a map's edits back on it")
     if after is None and (region.lease.block.undeclared is not None or region.lease.origin.base is not None):
         undeclared.wait(region.lease, True, {queue})
 
 
 def end_direct_map(lease: Lease, queue: Queue, readers: tuple[Queue, ...], holder: object) -> None:
     """A framework may still read the array on `readers`. On a user's stream, that only delays reuse."""
-    hand_out(lease, readers, holder if queue.is_service else None)
-    if queue.is_service and (use := lease.block.undeclared) is not None and use.lent and not use.shared:
+    use, holder = lease.block.undeclared, holder if queue.is_service else None
+    if (
+        use is None
+        or readers is not use.noted
+        or holder is not None
+        or not (use.lent and lease.origin.pooled)
+    ):
+        hand_out(lease, readers, holder)
+        use = lease.block.undeclared
+    if queue.is_service and use is not None and use.lent and not use.shared:
         for reader in readers:
             if reader is not queue and not reader.is_quiet():
                 undeclared.note_unmap(lease, reader)

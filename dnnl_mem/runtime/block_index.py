@@ -18,21 +18,20 @@ class BlockIndex:
     and nothing takes a lock.
     """
 
-    __slots__ = ("_by_bits",)
+    __slots__ = ("_by_bits", "members")
 
     def __init__(self) -> None:
         self._by_bits: dict[int, _Cells] = {}
+        self.members: set[weakref.ref[Block]] = set()
 
     def add(self, block: Block) -> None:
         bits = block.nbytes.bit_length()
         cells, key = self._by_bits.setdefault(bits, {}), block.address >> bits
-        watch = weakref.ref(block, partial(_forget, cells, key))
+        watch = weakref.ref(block, partial(_forget, self.members, cells, key))
+        self.members.add(watch)
         # The cell may be dropped as empty, by another thread, just as it is found.
         while watch not in cells.get(key, ()):
             cells.setdefault(key, set()).add(watch)
-
-    def is_empty(self) -> bool:
-        return not any(self._by_bits.copy().values())
 
     def overlapping(self, address: int, nbytes: int) -> Iterator[Block]:
         end = address + nbytes
@@ -46,11 +45,11 @@ class BlockIndex:
                             yield block
 
     def __iter__(self) -> Iterator[Block]:
-        cells = [cell for cells in self._by_bits.copy().values() for cell in cells.copy().values()]
-        return filter(None, (watch() for cell in cells for watch in cell.copy()))
+        return filter(None, (watch() for watch in self.members.copy()))
 
 
-def _forget(cells: _Cells, key: int, watch: weakref.ref[Block]) -> None:
+def _forget(members: set[weakref.ref[Block]], cells: _Cells, key: int, watch: weakref.ref[Block]) -> None:
+    members.discard(watch)
     cell = cells.get(key, set())
     cell.discard(watch)
     if not cell and (late := cells.pop(key, None)):

@@ -12,14 +12,17 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 from dnnl_mem import _os
 from dnnl_mem.drivers.base import Driver
 from dnnl_mem.errors import DeviceLostError, Error, UnsupportedError
 
 _log = logging.getLogger("dnnl_mem")
+_finalizers: dict[int, tuple[object, Context, Callable[..., object], tuple[object, ...]]] = {}
 
 
 def release(call: Callable[..., object], *args: object) -> bool:
@@ -57,9 +60,10 @@ class Context:
 
     def finalize(self, target: object, cleanup: Callable[..., object], *args: object) -> Callable[[], object]:
         """Run `cleanup(*args)` once: when `target` dies, or when the result is called."""
-        finalizer = weakref.finalize(target, self._unless_forked, cleanup, args)
-        finalizer.atexit = False
-        return finalizer
+        # `weakref.finalize` takes longer than recording an event does.
+        watch = weakref.ref(target, _finalize)
+        _finalizers[id(watch)] = watch, self, cleanup, args
+        return partial(_finalize, watch)
 
     def check_process(self) -> None:
         if self.forked:
@@ -68,12 +72,13 @@ class Context:
                 "workers with multiprocessing's 'spawn' method and create an engine in each"
             )
 
-    def _unless_forked(self, cleanup: Callable[..., object], args: tuple[object, ...]) -> None:
-        if not self.forked:
-            cleanup(*args)
-
     def _after_fork(self) -> None:
         self.forked = not self.driver.traits.survives_fork
+
+
+def _finalize(watch: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not finalizing() and (entry := _finalizers.pop(id(watch), None)) is not None and not entry[1].forked:
+        entry[2](*entry[3])
 
 
 def _close(driver: Driver, pid: int, owner: object) -> None:

@@ -60,7 +60,7 @@ class Frameworks:
             if framework.module in sys.modules:
                 self._connect(framework)
         names, queues = self._last
-        return queues if names == tuple(map(call, self._asks)) else self._find()
+        return queues if names == [*map(call, self._asks)] else self._find()
 
     def any_captured(self) -> bool:
         return any(
@@ -113,5 +113,5 @@ class Frameworks:
         queues = tuple(filter(None, dict.fromkeys(found)))
         # Where a handle is not ours to keep, it may name another queue next time.
         lasting = all(queue.borrowed for queue in queues)
-        self._last = tuple(names.values()) if lasting else None, queues
+        self._last = [*names.values()] if lasting else None, queues
         return queues

@@ -32,6 +32,7 @@ GiveBack = Callable[[object], object]
 _OWNER_BYTES = 4 << 20
 
 _borrowed = BlockIndex()
+loans_in_use = _borrowed.members
 _opening_guest_list = _os.new_lock()
 
 
@@ -57,10 +58,6 @@ def borrowers(address: int, nbytes: int) -> list[Queue]:
 def loans(address: int, nbytes: int) -> list[Lease]:
     """The live loans of these addresses that have had guests."""
     return [lease for block in _borrowed.overlapping(address, nbytes) if (lease := block.watch()) is not None]
-
-
-def any_borrowers() -> bool:
-    return not _borrowed.is_empty()
 
 
 def users(lease: Lease) -> list[Queue]:

@@ -44,6 +44,8 @@ class Watch:
         self._last = now
 
     def finds_contention(self) -> bool:
+        """Take a `step`, and say whether the transfer has stalled for long beside a busy thread."""
+        self.step()
         if self._before is None:
             if self._stalled:
                 self._begin_again(_processor_times())

@@ -19,7 +19,7 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, packed_strides
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
-from dnnl_mem.pool import pools
+from dnnl_mem.pool import address_map
 from dnnl_mem.runtime.access import HostArray
 from dnnl_mem.transfer import strided
 
@@ -161,8 +161,11 @@ class DeviceEnd(End):
 
 def host_array(array: Array) -> HostArray:
     """An array as a side of a copy."""
-    address = host.address_of(array)
-    return HostArray(array, address, pools.find(address))
+    side = HostArray()
+    side.array, side.address = array, host.address_of(array)
+    heap = address_map.heap_at(side.address)
+    side.lease = None if heap is None else heap.find(side.address)
+    return side
 
 
 def end_of(region: Region, on_host: bool = False) -> HostEnd | DeviceEnd:

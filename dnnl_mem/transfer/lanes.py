@@ -1,21 +1,23 @@
-"""Moving one transfer's chunks. Each lane is a worker and a buffer, and takes a chunk through both halves.
+"""Moving one transfer's chunks through lanes, each of which is a buffer that carries a chunk at a time.
 
-A thread that runs Python gives the GIL up once a switch interval, and then all who wait for it get it in
-turn. Beside such a thread there is a lane for every buffer, and each keeps the GIL through the device's half,
-so that it needs the GIL once a chunk. Where the driver can copy the host memory as it is, the calling thread
-meanwhile has it do so for large shares.
+Workers take the host's half of each chunk. The calling thread takes the device's, since handing the GIL from
+worker to worker for those calls costs more than the calls do.
+
+That changes beside a thread that runs Python. It gives the GIL up once a switch interval, and then all who
+wait for it get it in turn. So each lane gets a worker of its own, which takes both halves and needs the GIL
+once a chunk. Where the driver can copy the host memory as it is, the caller also has it copy large shares.
 
 Invariants:
 
 - A chunk belongs to whoever takes it off the list: lanes from the front, the caller from the back.
-- A lane holds its lock for as long as it has a chunk, and waits for its own device work.
-- A worker's task is one chunk, so transfers that share the workers all move on.
+- A lane is in one place at a time: idle, with a worker, on a queue, or among the results.
 - Once `run` has ended, no worker touches a buffer, a queue or a chunk's memory.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -42,20 +44,22 @@ _SHARE = 0.4
 # Less than the first, the driver has copied before lanes could start and end. More than the second keeps
 # Ctrl-C waiting, and the lanes too if the GIL comes free.
 _ALONE_BYTES, _LARGEST_SHARE = 128 * MIB, 256 * MIB
-# Cutting holds the GIL, which the lanes need, so it stays only this many chunks ahead of them.
+# Workers that take chunks for themselves must not run out while the caller waits for the GIL.
 _CHUNKS_AHEAD = 64
+_LANES_PER_WORKER = 2
 
 
 @attrs.define(eq=False)
 class _Lane:
-    send: Sender
+    number: int
     buffer: int
-    queue: Queue | None
-    lock: threading.Lock
+    chunk: Chunk | None = None
+    lock: threading.Lock = attrs.Factory(threading.Lock)
+    """Held by a worker while it touches the chunk."""
 
 
 class Lanes:
-    """One transfer. It has `queues` if an end is on a device, and `width` lanes while the GIL is free."""
+    """One transfer. It has `queues` if an end is on a device, and `width` workers while the GIL is free."""
 
     def __init__(
         self,
@@ -70,45 +74,71 @@ class Lanes:
         self._queues, self._downwards, self._report = queues, downwards, report
         self._senders, self._buffers, self._width = senders, buffers, width
         self._contended = contended
+        self._workers: list[Sender] = []
         self._todo: deque[Chunk] = deque()
         self._left = 0
         self._lanes: list[_Lane] = []
         self._idle: list[_Lane] = []
-        # From the lanes: the size of a chunk that has moved, an error, or a lane that has found no chunk.
-        self._results: SimpleQueue[int | Exception | _Lane] = SimpleQueue()
+        # Each queue has one copy at most, so that while the caller waits for one, the next is running.
+        self._in_flight: deque[tuple[Queue, _Lane]] = deque()
+        self._next_queue: Iterator[Queue] = itertools.cycle(queues)
+        # From the workers: a lane that they have finished with, the size of a whole chunk, or an error.
+        self._results: SimpleQueue[_Lane | int | Exception] = SimpleQueue()
         self._watch = contention.Watch()
 
     def run(self, chunks: Iterator[Chunk], direct: DirectCopy | None) -> None:
+        expected = self._contended
         try:
             while self._advance(chunks, direct):
                 pass
-            if self._contended:
+            if expected:
                 self._watch.judge()
         finally:
             to_the_end(self._call_off)
 
     def _advance(self, chunks: Iterator[Chunk], direct: DirectCopy | None) -> bool:
         """Take the calling thread's next step, and return whether there was one."""
-        if self._contended and direct is not None:
-            for chunk in chunks:
-                self._add(chunk)
-            if share := self._take_share():
-                self._copy_directly(share, direct)
-                return True
-        # Cutting a chunk may allocate the memory that it goes to.
-        if len(self._todo) < _CHUNKS_AHEAD and self._results.empty():
-            if (cut := self._keeping_gil(partial(next, chunks, None))) is not None:
-                self._add(cut)
-                self._wake_lane()
-                return True
-        if not self._left and self._results.empty():
+        if not self._results.empty():
+            self._collect()
+        elif self._contended and self._run_ahead(chunks, direct):
+            pass
+        elif (self._todo or self._cut(chunks)) and (lane := self._free_lane()) is not None:
+            self._start(lane)
+        elif self._in_flight:
+            self._land()
+        elif self._left:
+            self._collect()
+        else:
             return False
-        self._collect()
         return True
 
-    def _add(self, chunk: Chunk) -> None:
-        self._left += chunk.nbytes
-        self._todo.append(chunk)
+    def _cut(self, chunks: Iterator[Chunk]) -> bool:
+        # Cutting a chunk may allocate the memory that it goes to.
+        if (chunk := self._keeping_gil(next, chunks, None)) is not None:
+            self._left += chunk.nbytes
+            self._todo.append(chunk)
+        return chunk is not None
+
+    def _free_lane(self) -> _Lane | None:
+        most = len(self._todo) if self._contended else _LANES_PER_WORKER * max(1, self._width)
+        if len(self._lanes) - len(self._idle) >= most:
+            return None
+        if self._idle:
+            return self._idle.pop()
+        if (buffer := next(self._buffers, None)) is None:
+            return None
+        self._lanes.append(lane := _Lane(len(self._lanes), buffer))
+        return lane
+
+    def _start(self, lane: _Lane) -> None:
+        if self._contended:
+            self._send(lane, self._move_whole)
+        elif self._downwards:
+            lane.chunk = self._todo.popleft()
+            self._launch(lane)
+        else:
+            lane.chunk = self._todo.popleft()
+            self._send(lane, self._move_on_host)
 
     def _collect(self) -> None:
         result = self._results.get()
@@ -117,108 +147,115 @@ class Lanes:
                 raise result
             finally:
                 del result
-        if isinstance(result, _Lane):
-            self._idle.append(result)
-            if self._todo:
-                self._wake_lane()
-            return
-        self._note_done(result)
-        if not self._contended and self._watch.finds_contention():
-            self._contended = True
-            self._wake_all()
+        if isinstance(result, int):
+            self._note_done(result)
+        elif result.chunk is None or result.chunk.on_device is None or self._downwards:
+            self._free(result)
+        else:
+            self._launch(result)
+
+    def _launch(self, lane: _Lane) -> None:
+        assert lane.chunk is not None and lane.chunk.on_device is not None
+        if len(self._in_flight) == len(self._queues):
+            self._land()
+        queue = next(self._next_queue)
+        self._keeping_gil(lane.chunk.on_device, queue.handle, lane.buffer)
+        self._in_flight.append((queue, lane))
+
+    def _land(self) -> None:
+        # The queue holds only a short copy, so the wait need not be interruptible.
+        queue, lane = self._in_flight.popleft()
+        self._keeping_gil(queue.is_idle, None)
+        self._send(lane, self._move_on_host) if self._downwards else self._free(lane)
+
+    def _free(self, lane: _Lane) -> None:
+        chunk, lane.chunk = lane.chunk, None
+        self._idle.append(lane)
+        if chunk is not None:
+            self._note_done(chunk.nbytes)
+            self._contended = self._contended or self._watch.finds_contention()
 
     def _note_done(self, nbytes: int) -> None:
         self._left -= nbytes
         self._report(nbytes)
 
-    def _take_share(self) -> list[Chunk]:
+    def _run_ahead(self, chunks: Iterator[Chunk], direct: DirectCopy | None) -> bool:
+        """Beside a busy thread, cut chunks for the workers, or copy a share. Say if there was any to do."""
+        if direct is None or self._in_flight:
+            return len(self._todo) < _CHUNKS_AHEAD and self._cut(chunks)
+        while self._cut(chunks):
+            pass
         waiting = [chunk.nbytes for chunk in self._todo.copy()]
         if (total := sum(waiting)) > _ALONE_BYTES:
             waiting = waiting[: min(int(total * _SHARE), _LARGEST_SHARE) // waiting[0]]
         share = list(itertools.islice(iter(partial(_take, self._todo.pop), None), len(waiting)))
-        self._wake_all()
-        return share
-
-    def _copy_directly(self, share: list[Chunk], direct: DirectCopy) -> None:
-        nbytes, queue = sum(chunk.nbytes for chunk in share), self._queues[0]
-        direct(queue.handle, share[-1].address, nbytes)
-        self._keeping_gil(queue.wait)
-        if not self._lanes:
-            self._watch.step()
-        self._note_done(nbytes)
-
-    def _wake_all(self) -> None:
         for _ in range(len(self._todo)):
-            if not self._wake_lane():
-                return
+            if (lane := self._free_lane()) is not None:
+                self._start(lane)
+        if nbytes := sum(chunk.nbytes for chunk in share):
+            direct(self._queues[0].handle, share[-1].address, nbytes)
+            self._keeping_gil(self._queues[0].wait)
+            if not self._lanes:
+                self._watch.step()
+            self._note_done(nbytes)
+        return bool(share)
 
-    def _wake_lane(self) -> bool:
-        if not self._idle and (self._contended or len(self._lanes) < self._width or not self._lanes):
-            self._add_lane()
-        if woken := bool(self._idle):
-            lane = self._idle.pop()
-            lane.send(partial(self._step, lane))
-        return woken
+    def _send(self, lane: _Lane, move: Callable[[_Lane], bool]) -> None:
+        number = lane.number if self._contended else lane.number % max(1, self._width)
+        if self._width and number >= len(self._workers):
+            self._workers += itertools.islice(self._senders, 1)
+        send = self._workers[number % len(self._workers)] if self._workers else operator.call
+        send(partial(self._on_worker, lane, move, send))
 
-    def _add_lane(self) -> None:
-        send = next(self._senders, None) if self._width else None
-        if (send or not self._lanes) and (buffer := next(self._buffers, None)) is not None:
-            # The first queue is the caller's.
-            queues = self._queues[1:]
-            queue = queues[len(self._lanes) % len(queues)] if queues else None
-            self._lanes.append(lane := _Lane(send or _on_this_thread, buffer, queue, threading.Lock()))
-            self._idle.append(lane)
-
-    def _step(self, lane: _Lane) -> None:
+    def _on_worker(self, lane: _Lane, move: Callable[[_Lane], bool], send: Sender) -> None:
         with lane.lock:
             try:
-                if (chunk := _take(self._todo.popleft)) is not None:
-                    self._move(chunk, lane)
-                    self._watch.step()
-                    self._results.put(chunk.nbytes)
+                goes_on = move(lane) and send is not operator.call
             except Exception as error:
-                self._todo.clear()
                 self._results.put(error)
                 return
-        if self._todo and lane.send is not _on_this_thread:
-            lane.send(partial(self._step, lane))
-        else:
-            self._results.put(lane)
+        # A task is one chunk, so that all the transfers which share a worker move on.
+        send(partial(self._on_worker, lane, move, send)) if goes_on else self._results.put(lane)
 
-    def _move(self, chunk: Chunk, lane: _Lane) -> None:
+    def _move_on_host(self, lane: _Lane) -> bool:
+        if (chunk := lane.chunk) is not None:
+            chunk.on_host(lane.buffer)
+        return False
+
+    def _move_whole(self, lane: _Lane) -> bool:
+        """Move the next chunk, and return whether more are waiting."""
+        if (chunk := _take(self._todo.popleft)) is None:
+            return False
         if not self._downwards:
             chunk.on_host(lane.buffer)
         if chunk.on_device is not None:
-            self._keeping_gil(partial(_move_on_device, chunk, lane))
+            # The first queue is for the caller's shares.
+            queue = self._queues[1 + lane.number % (len(self._queues) - 1)]
+            self._keeping_gil(chunk.on_device, queue.handle, lane.buffer)
+            self._keeping_gil(queue.is_idle, None)
         if self._downwards:
             chunk.on_host(lane.buffer)
+        self._watch.step()
+        self._results.put(chunk.nbytes)
+        return bool(self._todo)
 
-    def _keeping_gil(self, calls: Callable[[], T]) -> T:
+    def _keeping_gil(self, call: Callable[..., T], *args: object) -> T:
         if self._contended and self._queues:
-            return self._queues[0].context.driver.keep_gil(calls)
-        return calls()
+            return self._queues[0].context.driver.keep_gil(partial(call, *args))
+        return call(*args)
 
     def _call_off(self) -> None:
-        """Stop the lanes, each at most a chunk from its end."""
+        """Stop the workers, each at most a chunk from its end."""
         self._todo.clear()
         for lane in self._lanes:
+            lane.chunk = None
+        for lane in self._lanes:
             with lane.lock:
-                lane.queue = None
-        # A traceback, or a lane that has yet to start, keeps this object, and must not keep memory with it.
-        self._queues, self._lanes, self._idle, self._results = (), [], [], SimpleQueue()
-        self._buffers = self._senders = iter(())
-        self._report = bool
-
-
-def _move_on_device(chunk: Chunk, lane: _Lane) -> None:
-    assert chunk.on_device is not None and lane.queue is not None
-    chunk.on_device(lane.queue.handle, lane.buffer)
-    # The queue holds only a few short copies, so the wait need not be interruptible.
-    lane.queue.is_idle(None)
-
-
-def _on_this_thread(task: Callable[[], object]) -> None:
-    task()
+                pass
+        # A traceback, or a task that has yet to start, keeps this object, and must not keep memory with it.
+        self._queues, self._results, self._report = (), SimpleQueue(), bool
+        self._buffers = self._senders = self._next_queue = iter(())
+        self._in_flight.clear()
 
 
 def _take(pop: Callable[[], Chunk]) -> Chunk | None:

@@ -72,20 +72,8 @@ class Router:
         self.scheduler = Scheduler(queues, staging)
         self._driver = queues.context.driver
 
-    def move(self, queue: Queue, dst: Side, src: Side, after: After | None = None) -> None:
-        """Copy between sides of one shape, and of one dtype but for byte order."""
-        if isinstance(dst, Region):
-            self.copy(queue, dst, src) if isinstance(src, Region) else self._with_array(
-                queue, dst, src, _UP, after
-            )
-        elif isinstance(src, Region):
-            self._with_array(queue, src, dst, _DOWN, after)
-        else:
-            access.check_can_wait(queue, "copy between host arrays")
-            assign(dst, src)
-
     def copy(self, queue: Queue, dst: Region, src: Region) -> None:
-        """`move` between regions, of which one may be another engine's."""
+        """Copy between regions of one shape and dtype, byte order aside. One may be another engine's."""
         leases, driver = (dst.lease, src.lease), self._driver
         to, source = dst.lease.origin, src.lease.origin
         direction = _DIRECTIONS[to.on_device + 2 * source.on_device]
@@ -142,98 +130,86 @@ class Router:
             access.submit(queue, (dst.lease,), fill.queue, dst.address + shift, walk)
 
     def packs(self, region: Region) -> bool:
-        """Whether `queue_packed` is a good way to move a region."""
+        """Whether `packed_copy` is a good way to move a region."""
         if region.dense or strided.kernel_of(self._driver) is not None:
             return True
         return region.rows is not None and not _row_walk(region).shape
 
-    def queue_packed(
-        self, stream: int, queue: Queue, region: Region, image: int, direction: Direction, pinned: bool = True
-    ) -> None:
-        """Within the gate, queue the copy between a region and its packed image at a host address."""
+    def packed_copy(self, queue: Queue, region: Region, image: int, up: bool, pinned: bool = True) -> Step:
+        """The step that queues the copy between a region and its packed image at a host address."""
         if region.dense:
-            dst, src = (region.address, image) if direction is _UP else (image, region.address)
-            self._driver.copy(stream, dst, src, region.nbytes, direction)
-            return
-        tables = Table.of(region), Table(image, packed_strides(region.shape, region.dtype.itemsize), None)
-        to, source = tables if direction is _UP else tables[::-1]
+            if up:
+                return self._driver.copy, region.address, image, region.nbytes, _UP
+            return self._driver.copy, image, region.address, region.nbytes, _DOWN
+        ours, packed = (
+            Table.of(region),
+            Table(image, packed_strides(region.shape, region.dtype.itemsize), None),
+        )
+        dst, src, direction = (ours, packed, _UP) if up else (packed, ours, _DOWN)
         if region.rows is not None:
-            rows.copy(stream, queue, self.staging, to, source, region, direction, pinned)
-        else:
-            walk, dst, src = walks.plan(region.shape, region.dtype.itemsize, to.strides, source.strides)
-            strided.copy(
-                stream, self._driver, to.address + dst, source.address + src, walk, direction, pinned
-            )
+            return rows.copy, queue, self.staging, dst, src, region, direction, pinned
+        walk, to, source = walks.plan(region.shape, region.dtype.itemsize, dst.strides, src.strides)
+        return strided.copy, self._driver, dst.address + to, src.address + source, walk, direction, pinned
 
-    def _with_array(
-        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None = None
-    ) -> None:
-        """Upload or download."""
-        array, origin = side.array, region.lease.origin
-        sides: tuple[Side, Side] = (region, side) if direction is _UP else (side, region)
-        if not region.nbytes:
-            access.check_can_wait(queue, "copy to or from a host array")
-            return
-        if origin.maps_directly:
-            access.on_host(queue, sides, 1, after, _assign, *sides)
-            return
-        overlaps = origin.host_accessible and share_bytes(region.ghost(), array)
+    def move(self, queue: Queue, region: Region, array: Array, up: bool, after: After | None = None) -> None:
+        """Upload or download an array of the region's shape, and of its dtype but for byte order."""
+        side, origin, nbytes = host_array(array), region.lease.origin, region.nbytes
+        dst, src = (region, side) if up else (side, region)
+        overlaps = origin.host_accessible and not origin.maps_directly and share_bytes(region.ghost(), array)
         whole = region.dense or (region.rows is not None and self.packs(region))
-        if whole and not overlaps and _is_image(array, region):
-            self._move_packed(queue, region, side, direction, after)
+        if not nbytes:
+            access.check_can_wait(queue, "copy to or from a host array")
+        elif origin.maps_directly:
+            access.on_host(queue, (dst, src), 1, after, _assign, dst, src)
+        elif whole and not overlaps and _is_image(array, region):
+            staged = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not region.dense else None
+            if staged is not None:
+                image = staged.block.address
+                on_host = (
+                    (host.move, image, side.address, nbytes)
+                    if up
+                    else (host.move, side.address, image, nbytes)
+                )
+                _through(staged, queue, dst, src, after, on_host, self.packed_copy(queue, region, image, up))
+            elif nbytes > _SCHEDULED_ABOVE and region.dense:
+                access.submit_and_wait(queue, dst, src, after, (self._schedule, queue, region, array, up))
+            else:
+                # With pageable memory the driver may block, out of Ctrl-C's reach, so the queue ends first.
+                pageable = self.packed_copy(queue, region, side.address, up, pinned=False)
+                access.submit_and_wait(queue, dst, src, after, (queue.wait,), pageable)
         elif overlaps or (whole and (region.rows is not None or array.size == 1)):
-            self._move_through_image(queue, region, side, direction, after)
+            self._move_through_image(queue, region, array, up, after)
         elif region.rows is not None:
-            self._move_strided_rows(queue, region, region.rows, array, direction, after)
+            self._move_strided_rows(queue, region, region.rows, array, up, after)
         elif region.dtype.itemsize > SMALLEST_BUFFER:
             # A chunk holds whole elements.
             for at in range(len(array)):
-                self._with_array(queue, region.index(at), host_array(array[at, ...]), direction, after)
-        elif region.nbytes > _STAGED_BYTES or not self._move_one_chunk(queue, region, side, direction, after):
-            access.submit_and_wait(queue, *sides, after, self._schedule, queue, region, array, direction)
+                self.move(queue, region.index(at), array[at, ...], up, after)
+        elif nbytes <= _STAGED_BYTES and (steps := self._one_chunk(region, array, up)) is not None:
+            _through(steps[0], queue, dst, src, after, *steps[1:])
+        else:
+            access.submit_and_wait(queue, dst, src, after, (self._schedule, queue, region, array, up))
 
-    def _move_packed(
-        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None
-    ) -> None:
-        """Move a dense region, or rows, whose packed image the array is."""
-        nbytes = region.nbytes
-        staged = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not region.dense else None
-        if staged is None:
-            sides: tuple[Side, Side] = (region, side) if direction is _UP else (side, region)
-            work = self._schedule if region.dense and nbytes > _SCHEDULED_ABOVE else self._copy_pageable
-            access.submit_and_wait(queue, *sides, after, work, queue, region, side.array, direction)
-            return
-        ends = (
-            (staged.block.address, side.address) if direction is _UP else (side.address, staged.block.address)
-        )
-        on_device = (self.queue_packed, queue, region, staged.block.address, direction)
-        _through(staged, queue, region, side, direction, after, (host.move, *ends, nbytes), on_device)
-
-    def _move_one_chunk(
-        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None
-    ) -> bool:
-        """Move a small region through one staging block, if there is one and it is enough."""
-        chunks = _cutter(region, side.array, direction)(_SCHEDULED_ABOVE // 2, True)
+    def _one_chunk(self, region: Region, array: Array, up: bool) -> tuple[Lease, Step, Step] | None:
+        """A staging block and the host's and the device's steps through it, if one block is enough."""
+        chunks = _cutter(region, array, up)(_SCHEDULED_ABOVE // 2, True)
         chunk = next(chunks)
         if next(chunks, None) is not None or (staged := self.staging.take(chunk.image.nbytes)) is None:
-            return False
-        assert chunk.on_device is not None
-        on_host, on_device = (chunk.on_host, staged.block.address), (chunk.on_device, staged.block.address)
-        _through(staged, queue, region, side, direction, after, on_host, on_device)
-        return True
+            return None
+        return staged, (chunk.on_host, staged.block.address), (chunk.on_device, staged.block.address)
 
     def _move_through_image(
-        self, queue: Queue, region: Region, side: HostArray, direction: Direction, after: After | None
+        self, queue: Queue, region: Region, array: Array, up: bool, after: After | None
     ) -> None:
         access.check_can_wait(queue, "copy to or from a host array")
         image = new_array(region.shape, region.dtype)
+        if up:
+            assign(image, array)
         # Whole elements travel, since the bytes between a record's fields are ours here.
-        as_bytes = region.as_bytes(), host_array(image.view(opaque(image.itemsize)))
-        if direction is _UP:
-            assign(host_array(image), side)
-        self._with_array(queue, *as_bytes, direction, after)
-        if direction is _DOWN:
-            assign(side, host_array(image))
+        item = opaque(image.itemsize)
+        self.move(queue, region.as_type(item), image.view(item), up, after)
+        if not up:
+            assign(array, image)
 
     def _move_strided_rows(
         self,
@@ -241,45 +217,39 @@ class Router:
         region: Region,
         picked: Rows,
         array: Array,
-        direction: Direction,
+        up: bool,
         after: After | None,
     ) -> None:
         """Rows that are not one run each, with no kernel."""
         ghost, array = in_memory_order(region.ghost(), array, fixed=1)
         table = region.like(ghost)
         if not _row_walk(table).shape:
-            self._with_array(queue, table.select(picked), host_array(array), direction, after)
+            self.move(queue, table.select(picked), array, up, after)
         elif (
-            direction is _DOWN
-            and table.span()[2] <= min(_BOUNCE_BYTES, len(picked) * strided.CALL_BYTES) >= table.nbytes
+            not up and table.span()[2] <= min(_BOUNCE_BYTES, len(picked) * strided.CALL_BYTES) >= table.nbytes
         ):
             whole = new_array(table.shape, table.dtype)
 
             def download_all() -> None:
-                self._with_array(queue, table, host_array(whole), _DOWN, after)
+                self.move(queue, table, whole, False, after)
                 array[...] = whole[picked]
 
-            access.submit_and_wait(queue, host_array(array), region, after, download_all)
+            access.submit_and_wait(queue, host_array(array), region, after, (download_all,))
         else:
             for at, row in enumerate(picked.tolist()):
-                self._with_array(queue, table.index(row), host_array(array[at, ...]), direction, after)
+                self.move(queue, table.index(row), array[at, ...], up, after)
 
-    def _copy_pageable(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
-        # With pageable memory the driver may block, out of Ctrl-C's reach, so let it find the queue idle.
-        queue.wait()
-        self.queue_packed(queue.handle, queue, region, host.address_of(array), direction, pinned=False)
-        queue.wait()
-
-    def _schedule(self, queue: Queue, region: Region, array: Array, direction: Direction) -> None:
+    def _schedule(self, queue: Queue, region: Region, array: Array, up: bool) -> None:
+        direction = _UP if up else _DOWN
         driver, shift = self._driver, region.address - host.address_of(array)
         driver.keep_gil(queue.wait) if contention.is_high else queue.wait()
 
         def direct(stream: int, address: int, nbytes: int) -> None:
-            ends = (address + shift, address) if direction is _UP else (address, address + shift)
+            ends = (address + shift, address) if up else (address, address + shift)
             driver.copy(stream, *ends, nbytes, direction)
 
         is_plain = region.dense and _is_image(array, region)
-        cutter = _cutter(region, array, direction)
+        cutter = _cutter(region, array, up)
         self.scheduler.run(
             cutter, region.nbytes, direction, (region, array), direct=direct if is_plain else None
         )
@@ -291,18 +261,22 @@ class Router:
         far = source if to is self else to
         if far is not self and plain and dst.dtype == src.dtype and self._driver.can_reach(far._driver):
             on_device = (self._driver.copy, dst.address, src.address, dst.nbytes, Direction.DEVICE_TO_DEVICE)
-            access.submit_and_wait(queue, dst, src, None, _take_steps, queue, None, on_device, None)
+            access.submit_and_wait(queue, dst, src, None, None, on_device)
             return
         for each in (dst_queue, src_queue):
             access.check_can_wait(each, "make a copy that has to pass through the host")
         if src.lease.origin.maps_directly and src.rows is None:
-            access.on_host(src_queue, (src,), 0, None, lambda: to.move(dst_queue, dst, _in_place(src)))
+            access.on_host(
+                src_queue, (src,), 0, None, lambda: to.move(dst_queue, dst, src.host_array(), True)
+            )
         elif dst.lease.origin.maps_directly and dst.rows is None:
-            access.on_host(dst_queue, (dst,), 1, None, lambda: source.move(src_queue, _in_place(dst), src))
+            access.on_host(
+                dst_queue, (dst,), 1, None, lambda: source.move(src_queue, src, dst.host_array(), False)
+            )
         else:
             for written, bounce, read in _bounces(dst, src):
-                source.move(src_queue, bounce, read)
-                to.move(dst_queue, written, bounce)
+                source.move(src_queue, read, bounce, False)
+                to.move(dst_queue, written, bounce, True)
         dst_queue.wait()
 
     def _route_of(self, queue: Queue, region: Region) -> tuple[Router, Queue]:
@@ -311,8 +285,9 @@ class Router:
         return engine.router, queue if engine.router is self else engine.queue_for(region.lease)
 
 
-def assign(dst: HostArray, src: HostArray) -> None:
-    access.on_host(None, (dst, src), 1, None, _assign, dst, src)
+def assign(dst: Array, src: Array) -> None:
+    sides = host_array(dst), host_array(src)
+    access.on_host(None, sides, 1, None, _assign, *sides)
 
 
 def _assign(dst: Side, src: Side) -> None:
@@ -327,58 +302,33 @@ def _assign(dst: Side, src: Side) -> None:
 
 
 def _through(
-    staged: Lease,
-    queue: Queue,
-    region: Region,
-    side: HostArray,
-    direction: Direction,
-    after: After | None,
-    on_host: Step,
-    on_device: Step,
+    staged: Lease, queue: Queue, dst: Side, src: Side, after: After | None, on_host: Step, on_device: Step
 ) -> None:
     """Move through a staging block. A queue that skips the region's users cannot be left with the upload."""
-    if direction is _DOWN:
-        access.submit_and_wait(
-            queue, side, region, after, _take_steps, queue, None, on_device, on_host, staged
-        )
+    if isinstance(dst, HostArray) or isinstance(src, Region):
+        access.submit_and_wait(queue, dst, src, after, None, on_device, on_host, staged)
     elif after is None:
-        access.submit_snapshot(queue, region, side, staged, on_host, on_device)
+        access.submit_snapshot(queue, dst, src, staged, on_host, on_device)
     else:
-        access.submit_and_wait(
-            queue, region, side, after, _take_steps, queue, on_host, on_device, None, staged
-        )
+        access.submit_and_wait(queue, dst, src, after, on_host, on_device, None, staged)
 
 
-def _take_steps(queue: Queue, first: Step | None, on_device: Step, last: Step | None, *kept: object) -> None:
-    if first is not None:
-        first[0](*first[1:])
-    on_device[0](queue.handle, *on_device[1:])
-    queue.wait()
-    if last is not None:
-        last[0](*last[1:])
-
-
-def _in_place(region: Region) -> HostArray:
-    """The array over a region that has passed the gate, and so need not be looked up and waited for again."""
-    return HostArray(region.host_array(), region.address, None)
-
-
-def _bounces(dst: Region, src: Region) -> Iterator[tuple[Region, HostArray, Region]]:
+def _bounces(dst: Region, src: Region) -> Iterator[tuple[Region, Array, Region]]:
     """The parts of a copy through ordinary memory, each with its buffer."""
     if dst.rows is not None or src.rows is not None:
-        yield dst, host_array(new_array(src.shape, src.dtype)), src
+        yield dst, new_array(src.shape, src.dtype), src
         return
     written, read = in_memory_order(dst.ghost(), src.ghost())
     shape, itemsize = read.shape, read.itemsize
     bounce = new_array((min(read.size, max(1, _BOUNCE_BYTES // itemsize)),), src.dtype)
     for key in walks.boxes(shape, packed_strides(shape, itemsize), itemsize, _BOUNCE_BYTES):
         part = bounce[: read[key].size].reshape(read[key].shape)
-        yield dst.like(written[key]), host_array(part), src.like(read[key])
+        yield dst.like(written[key]), part, src.like(read[key])
 
 
-def _cutter(region: Region, array: Array, direction: Direction) -> Cutter:
+def _cutter(region: Region, array: Array, up: bool) -> Cutter:
     ends = end_of(region), HostEnd.of(array)
-    return partial(cut, [ends if direction is _UP else ends[::-1]])
+    return partial(cut, [ends if up else ends[::-1]])
 
 
 def _row_walk(region: Region) -> Walk:

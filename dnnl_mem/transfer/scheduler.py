@@ -35,13 +35,13 @@ Cutter = Callable[[int, bool], Iterator[Chunk]]
 """Gives a transfer's chunks, for buffers of a size that are pinned or not."""
 
 # Each chunk costs some 50 µs of hand-overs between threads, which bounds how small chunks and how many
-# lanes are worth having.
-_BUFFER_BYTES, _MOST_LANES = 4 * MIB, 15
-_SHORT_RUN_BYTES, _SHORT_RUN_CHUNK, _SHORT_RUN_LANES = 128 * MIB, 2 * MIB, 8
+# workers are worth having. Writing to ordinary memory is slower than reading it, so it gets more.
+_BUFFER_BYTES = 4 * MIB
+_MOST_READERS, _MOST_WRITERS = 13, 15
+_SHORT_RUN_BYTES, _SHORT_RUN_CHUNK, _SHORT_RUN_WORKERS = 128 * MIB, 2 * MIB, 8
 SMALLEST_BUFFER = 64 << 10
 _BYTES_WITHOUT_ENGINE = 24 * MIB
-# One is the calling thread's, and the lanes share the rest.
-_QUEUES = 4
+_QUEUES = 3
 
 
 class Scheduler:
@@ -67,33 +67,26 @@ class Scheduler:
         """Move about `total` bytes, whose memory `keepalive` keeps alive. Blocks until they have moved.
 
         There is no `direction` if no end is on a device. `cutter` and `report`, which is given the size of
-        each part that has moved, run on the calling thread. Chunks that come `from_disk` leave their lanes
-        waiting, so there may be more lanes than processors. Those that must move `in_order` get no workers.
+        each part that has moved, run on the calling thread. Chunks that come `from_disk` leave their workers
+        waiting, so those may outnumber the processors. Chunks that must move `in_order` get no workers.
         """
         contended = contention.expected()
         budget = _BYTES_WITHOUT_ENGINE if self._staging is None else self._staging.buffer_limit
         size = max(SMALLEST_BUFFER, min(_BUFFER_BYTES, budget // 4 // SMALLEST_BUFFER * SMALLEST_BUFFER))
-        step, width = size, _MOST_LANES
+        downwards = direction is Direction.DEVICE_TO_HOST
+        step, width = size, _MOST_WRITERS if downwards else _MOST_READERS
         if total < _SHORT_RUN_BYTES and not contended:
-            step, width = min(size, _SHORT_RUN_CHUNK), _SHORT_RUN_LANES
-        width = min(width, total // step)
+            step, width = min(size, _SHORT_RUN_CHUNK), _SHORT_RUN_WORKERS
+        width = min(width, total // step // 2)
         if (processors := len(os.sched_getaffinity(0))) < width and not from_disk():
-            width = processors
-        width = 0 if in_order or (width < 2 and not contended) else max(1, width)
+            width = processors if processors > 1 else 0
+        width = 0 if in_order else max(width, contended)
         queues = [] if direction is None else self._borrow_queues()
         buffers = _Buffers(self._staging if queues else None, size, max(2, budget // size))
         workers = self._workers
         senders = workers.senders()
         try:
-            lanes = Lanes(
-                queues,
-                direction is Direction.DEVICE_TO_HOST,
-                senders,
-                iter(buffers),
-                width,
-                contended,
-                report,
-            )
+            lanes = Lanes(queues, downwards, senders, iter(buffers), width, contended, report)
             work = partial(lanes.run, cutter(step, buffers.pinned), direct)
             access.on_private_queues(queues, work, keepalive, buffers.owners)
         finally:

@@ -47,8 +47,8 @@ def test_the_collector_runs_such_a_finalizer_on_a_worker():
         cycle = Saves()
         cycle.itself = cycle
         del cycle
-        move = lanes.Lanes._move
-        lanes.Lanes._move = lambda *arguments: (gc.collect(0), move(*arguments))
+        move = lanes.Lanes._move_on_host
+        lanes.Lanes._move_on_host = lambda *arguments: (gc.collect(0), move(*arguments))
         print(view.download()[0])
     """) == ["1", "1"]
 

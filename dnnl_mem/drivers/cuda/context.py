@@ -42,6 +42,10 @@ _SAFE_BESIDE_CAPTURES = frozenset(
 class _ThreadState(threading.local):
     keeps_gil = False
 
+    def __init__(self) -> None:
+        self.context = c_void_p()
+        self.context_pointer = byref(self.context)
+
 
 this_thread = _ThreadState()
 
@@ -64,13 +68,18 @@ def bind_exchange_mode() -> Any:
 
 def relaxed(function: Callable[..., _Result], *args: Any) -> _Result:
     """Call `function` with this thread in relaxed capture mode."""
-    exchange_mode, (mode, pointer) = bind_exchange_mode(), new_mode()
+    try:
+        mode, pointer = cell = spare_modes.pop()
+    except IndexError:
+        mode, pointer = cell = new_mode()
+    exchange_mode = bind_exchange_mode()
     try:
         exchange_mode(pointer)
         return function(*args)
     finally:
         if mode.value != RELAXED:
             exchange_mode(pointer)
+        spare_modes.append(cell)
 
 
 class Context:
@@ -97,22 +106,19 @@ class Context:
                 raise error_for(release, status)
 
     def is_current(self) -> bool:
-        current = c_void_p()
-        self._peek(byref(current))
-        return current.value == self.handle
+        return not self._peek(this_thread.context_pointer) and this_thread.context.value == self.handle
 
     def attempt(self, function: Any, *args: Any) -> int:
         """Call `function` in this context and return its status."""
-        get_current, set_current, previous = self._get_current, self._set_current, c_void_p()
-        if this_thread.keeps_gil and function.__name__ in _SHORT_CALLS:
-            function, get_current, set_current = map(
-                self.cuda.keeping_gil, (function, get_current, set_current)
-            )
-        if status := get_current(byref(previous)):
+        set_current, name = self._set_current, function.__name__
+        if this_thread.keeps_gil and name in _SHORT_CALLS:
+            function, set_current = map(self.cuda.keeping_gil, (function, set_current))
+        if status := self._peek(this_thread.context_pointer):
             return int(status)
-        if function.__name__ not in _SAFE_BESIDE_CAPTURES:
+        previous = this_thread.context.value
+        if name not in _SAFE_BESIDE_CAPTURES:
             function, args = relaxed, (function, *args)
-        if previous.value == self.handle:
+        if previous == self.handle:
             return int(function(*args))
         # Unlike a pop, setting the old context again is right wherever Ctrl-C lands.
         try:

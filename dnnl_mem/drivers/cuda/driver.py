@@ -314,14 +314,15 @@ class CudaDriver(Driver):
         self.context.call(self._cuda.cuCtxSynchronize)
 
     def record(self, stream: int, timing: bool = False) -> int:
-        if self.capture.is_captured(stream):
-            raise CapturedError.of(stream)
+        is_captured = bool if stream in self.capture.private else self.capture.test_for(stream)
+        if is_captured():
+            raise CapturedError.of(stream, "record an event on it")
         event = self._new_event(timing)
         try:
             self._submit(stream, self._cuda.cuEventRecord, event, stream)
             # A capture can block a default stream, but never include it.
-            if stream > bindings.CU_STREAM_LEGACY and self.capture.is_captured(stream):
-                raise CapturedError.of(stream)
+            if stream > bindings.CU_STREAM_LEGACY and is_captured():
+                raise CapturedError.of(stream, "record an event on it")
         except BaseException:
             self.release_event(event)
             raise

@@ -10,6 +10,7 @@ pages, so whichever way the two race, every page is opened to every admitted dev
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_uint64
@@ -121,7 +122,10 @@ class CudaVirtualMemory(VirtualMemory):
                 self._peers.discard(peers[0])
 
     def _open_to(self, devices: Sequence[int], address: int, nbytes: int) -> None:
-        flags = bindings.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        access = [CUmemAccessDesc(location(device), flags) for device in devices]
-        array = (CUmemAccessDesc * len(access))(*access)
-        self._context.call(self._cuda.cuMemSetAccess, address, nbytes, array, len(access))
+        self._context.call(self._cuda.cuMemSetAccess, address, nbytes, _access_for(*devices), len(devices))
+
+
+@functools.cache
+def _access_for(*devices: int) -> object:
+    flags = bindings.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    return (CUmemAccessDesc * len(devices))(*(CUmemAccessDesc(location(each), flags) for each in devices))

@@ -13,7 +13,7 @@ import logging
 from ctypes import byref, c_char_p, c_void_p
 from pathlib import Path
 
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import Context, this_thread
 from dnnl_mem.drivers.cuda.status import error_for
 from dnnl_mem.errors import DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 
@@ -82,9 +82,9 @@ class Module:
         if not (self._functions or self.is_ready()):
             raise UnsupportedError(f"our CUDA kernels could not be loaded: {self._refusal}")
         function, queue, parameters = self._functions[kernel], c_void_p(stream), byref(c_char_p(job))
-        if status := self._context.attempt(
-            self._launch, function, blocks, 1, 1, threads, 1, 1, shared_bytes, queue, parameters, None
-        ):
+        arguments = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, queue, parameters, None)
+        bare = self._context.is_current() and not this_thread.keeps_gil
+        if status := self._launch(*arguments) if bare else self._context.attempt(self._launch, *arguments):
             raise error_for(self._launch, status)
 
     def _load(self) -> None:
