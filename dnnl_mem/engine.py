@@ -334,7 +334,7 @@ class Engine(EngineHandle, Unique):
             from dnnl_mem.checkpoint import loading
 
         core = self._open_core()
-        resolved = self._state_of(pool).resolve(_checks.kind(kind))
+        self._state_of(pool).resolve(_checks.kind(kind))
         queue = None if stream is None else queue_of(core, stream)
         if into is not None:
             if pool is not None or kind != "device":
@@ -344,7 +344,7 @@ class Engine(EngineHandle, Unique):
         def empty(name: str, nbytes: int, dtype: DTypeLike, shape: tuple[int, ...]) -> TensorView:
             return self.allocate(nbytes, kind, stream=stream, pool=pool, tag=name).view(dtype, shape)
 
-        return loading.load(core, queue or core.service, path, resolved, empty, progress)
+        return loading.load(core, queue or core.service, path, empty, progress)
 
     def open_ipc(self, handle: IpcHandle) -> MemoryStorage:
         """A storage over the memory that another process exported, valid for as long as it is referenced."""

@@ -147,9 +147,9 @@ class MapManager(Unique):
             queue = core.queue_for(region.lease) if stream is None else queue_of(core, stream)
         else:
             queue = queue_after(core, stream, after)
-        state = OpenMap()
+        state: OpenMap = OpenMap()
         state.span = span
-        return self._new_handle(state, state.open(region, dtype, shape, mode, queue, after))
+        return state.open(region, dtype, shape, mode, queue, after, self._new_handle)
 
     def _close(self, mapping: Mapping, write_back: bool, names: int) -> None:
         """`names` is how many references the caller is known to have to the array, as `with` makes one."""
@@ -161,7 +161,8 @@ class MapManager(Unique):
                 state.context.check_process()
             # Besides the mapping's reference, this call has as many to the array as to a new object.
             new = object()
-            arrived = state.close(write_back, sys.getrefcount(array) - sys.getrefcount(new) - 1 > names)
+            is_passed_on = state.image is None and sys.getrefcount(array) - sys.getrefcount(new) - 1 > names
+            arrived = state.close(write_back, is_passed_on)
         except BaseException as error:
             if state in claims.table.open:
                 self._failed[mapping] = None

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, Self
 
+import numpy as np
+
 from dnnl_mem import _checks
 from dnnl_mem.core import copying
 from dnnl_mem.core.handles import EventHandle, Operand, StreamHandle, open_core, require_same_engine
@@ -15,10 +17,11 @@ from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.layout.host import HostData, Indices
 from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime import access, backlog
-from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog, Fence
+from dnnl_mem.runtime.backlog import WAIT_SLICE_SECONDS, Backlog
 from dnnl_mem.runtime.context import Context, release
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.storage import MemoryStorage
+from dnnl_mem.transfer import private
 from dnnl_mem.transfer.staging import Staging
 from dnnl_mem.view import TensorView
 
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from dnnl_mem.engine import Engine
 
 __all__ = ["Event", "Stream"]
+
+_new = object.__new__
 
 
 class _StreamProtocol(Protocol):
@@ -35,13 +40,13 @@ class _StreamProtocol(Protocol):
 class Event(EventHandle, Unique):
     """A point in a stream's work, from `Stream.record` or `Event.from_native`."""
 
-    __slots__ = ("__weakref__", "_backlog", "_context", "_fence", "_handle", "_owner", "_timed")
+    __slots__ = ("__weakref__", "_backlog", "_context", "_handle", "_owner", "_ticket", "_timed")
 
     _context: Context
     _handle: int
-    # These two are `None` for a borrowed event.
     _backlog: Backlog | None
-    _fence: Fence | None
+    """`None` for a borrowed event, which has no ticket either."""
+    _ticket: int
     _owner: object
     _timed: bool
     """Whether it may have a time. Of a borrowed event, only the driver knows."""
@@ -61,7 +66,7 @@ class Event(EventHandle, Unique):
             raise InvalidArgumentError("the event's handle is null; record it before asking for its handle")
         event = cls.__new__(cls)
         event._context, event._handle = context, context.driver.adopt_event(handle)
-        event._backlog, event._fence, event._timed = None, None, True
+        event._backlog, event._timed = None, True
         event._owner = owner
         context.finalize(event, release, context.driver.disown_event, event._handle)
         return event
@@ -103,8 +108,8 @@ class Event(EventHandle, Unique):
         self._context.check_process()
         if not self._context.driver.synchronize_event(self._handle, timeout):
             return False
-        if self._backlog is not None and self._fence is not None:
-            self._backlog.advance(self._fence.ticket)
+        if self._backlog is not None:
+            self._backlog.advance(self._ticket)
         return True
 
 
@@ -169,9 +174,16 @@ class Stream(StreamHandle, Unique):
         is filled, or free to reuse, on return; small uploads are snapshots that do not block. A copy to or
         from another engine blocks.
         """
-        if (queue := self._queue) is None or queue.context.forked:
-            queue = self._open_queue()
-        copying.copy(self._core, queue, dst, src)
+        queue = self._queue or self._open_queue()
+        if type(dst) is TensorView:
+            if type(src) is TensorView:
+                if private.copy(queue, dst._region, src._region):
+                    return
+            elif type(src) is np.ndarray and private.move(
+                queue, self._core.router.staging, dst._region, src, True
+            ):
+                return
+        copying.copy(self._core, self._open_queue(), dst, src)
 
     def copy_rows(
         self,
@@ -229,10 +241,12 @@ class Stream(StreamHandle, Unique):
 
         With `timing` it notes the device's time, for `Event.seconds_since`.
         """
-        queue, event = self._open_queue(), object.__new__(Event)
+        queue, event = self._open_queue(), _new(Event)
         event._timed = timing is not False and _checks.flag(timing, "timing")
-        event._fence = fence = Fence(queue.backlog, event._timed)
-        event._context, event._handle, event._backlog = queue.context, fence.handle, queue.backlog
+        event._context = context = queue.context
+        event._backlog, event._ticket = queue.backlog, next(queue.backlog.tickets)
+        event._handle = context.driver.record(queue.handle, event._timed)
+        context.finalize(event, release, context.driver.release_event, event._handle)
         return event
 
     def wait_for(self, other: Event | Stream) -> None:
@@ -246,7 +260,7 @@ class Stream(StreamHandle, Unique):
         if isinstance(other, Stream) and other._engine is self._engine:
             queue.wait_for(other._open_queue())
         elif isinstance(other, Event) and other._context is queue.context:
-            access.wait_for_event(queue, other, other._handle, is_borrowed=other._fence is None)
+            access.wait_for_event(queue, other, other._handle, is_borrowed=other._backlog is None)
         else:
             other.wait()
 

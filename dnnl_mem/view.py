@@ -6,6 +6,7 @@ import math
 from types import EllipsisType
 from typing import TYPE_CHECKING, SupportsIndex
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from dnnl_mem._checks import ShapeLike
@@ -21,6 +22,7 @@ from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import Mapping
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.runtime.lease import Span
+from dnnl_mem.transfer import private
 
 if TYPE_CHECKING:
     from dnnl_mem.engine import Engine
@@ -150,7 +152,7 @@ class TensorView(Exchangeable):
         """
         engine = self._engine
         region = copying.duplicate(engine._open_core(), self._region)
-        span = region.span()
+        span = (region.lease, region.address, region.nbytes, False)
         return view_of(engine, region, engine._bind(span), span)
 
     def use_on(self, stream: Stream) -> None:
@@ -204,7 +206,9 @@ class TensorView(Exchangeable):
             out = keeping_packing(new_array(region.shape, dtypes.native(region.dtype)))
         elif isinstance(out, Exchangeable):
             raise TypeError("out must be a NumPy array or a buffer; for a storage or view, use stream.copy()")
-        copying.copy(core, queue, out, self, "out", after)
+        is_plain = after is None and type(out) is np.ndarray
+        if not (is_plain and private.move(queue, core.router.staging, region, out, False)):
+            copying.copy(core, queue, out, self, "out", after)
         return out
 
     def __repr__(self) -> str:

@@ -1,11 +1,9 @@
-"""Reading file tensors into new memory or into views, with reads overlapping uploads.
+"""Reading file tensors into new memory or into views.
 
 Invariants:
 
 - Every refusal, that of a file which has already changed too, comes before anything moves.
 - Each file's tensors are read in the order of their offsets, whatever the order of their names.
-- Earlier work on a tensor's memory has ended before its first chunk is cut, and the load's own work has
-  ended on return. So the scheduler's queues need not become guests.
 - An exception's traceback keeps no new memory: only lists that are cleared refer to it.
 """
 
@@ -13,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -22,16 +20,17 @@ from numpy.typing import DTypeLike
 from dnnl_mem.checkpoint import ties
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.source import FileEnd, Source
-from dnnl_mem.checkpoint.tensors import FileTensor, open_safetensors
+from dnnl_mem.checkpoint.tensors import FileTensor, check_files, open_safetensors
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import Core, core_of
-from dnnl_mem.drivers.base import Direction, Kind
+from dnnl_mem.drivers.base import Direction
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.geometry import Shape
 from dnnl_mem.layout.region import Region
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
+from dnnl_mem.transfer import contention
 from dnnl_mem.transfer.cutter import cut
 from dnnl_mem.transfer.ends import end_of
 from dnnl_mem.transfer.scheduler import running_total
@@ -39,14 +38,13 @@ from dnnl_mem.transfer.scheduler import running_total
 _View = TypeVar("_View", bound=Operand)
 _Tensors = str | os.PathLike[str] | Mapping[str, FileTensor]
 _Progress = Callable[[int, int], object] | None
-_Pass = tuple[Collection[Source], Iterable[Region]]
+_Pass = tuple[Collection[Source], Collection[Region]]
 
 
 def load(
     core: Core,
     queue: Queue,
     path: _Tensors,
-    kind: Kind,
     empty: Callable[[str, int, DTypeLike, Shape], _View],
     progress: _Progress,
 ) -> dict[str, _View]:
@@ -55,21 +53,19 @@ def load(
     views: dict[str, _View] = {}
     regions: list[Region] = []
 
-    # Fresh device memory comes about as fast as a file reads, so the two overlap.
-    def targets() -> Iterator[Region]:
+    def allocate() -> None:
         for name, tensor in tensors.items():
             views[name] = empty(name, tensor.nbytes, tensor.dtype, tensor.shape)
             regions.append(views[name]._region)
-            access.wait(regions[-1], True, set(), None, frameworks=False)
-            yield regions[-1]
 
     try:
         with _opened(path, progress) as found:
             tensors = _in_file_order(found, names := list(found))
-            passes = [([tensor._source for tensor in tensors.values()], targets())]
-            access.on_host(
-                None, regions, 0, None, _move, core, passes, kind is not Kind.HOST, regions, progress
-            )
+            check_files(tensors.values())
+            # Beside the transfer, each of these driver calls would wait for the GIL, and hold up the chunks.
+            core.driver.keep_gil(allocate) if contention.is_high else allocate()
+            _move(core, queue, [([tensor._source for tensor in tensors.values()], regions)], progress)
+            check_files(tensors.values())
         return {name: views[name] for name in names}
     except BaseException:
         views.clear()
@@ -91,16 +87,17 @@ def load_into(
                 f"the checkpoint has no tensor for {show(missing)}; leave those out of `into`, or load from "
                 "a mapping that gives them one"
             )
+        tensors = _in_file_order(found, views)
         parts = [
             ties.Part(name, tensor._source, _destination(core, name, views[name], tensor))
-            for name, tensor in _in_file_order(found, views).items()
+            for name, tensor in tensors.items()
         ]
         passes = [
             ([part.source for part in each], [part.region for part in each]) for each in ties.reconcile(parts)
         ]
-        regions = [part.region for part in parts]
-        to_device = any(region.lease.origin.on_device for region in regions)
-        access.on_host(queue, regions, len(regions), None, _move, core, passes, to_device, regions, progress)
+        check_files(tensors.values())
+        _move(core, queue, passes, progress)
+        check_files(tensors.values())
     return views
 
 
@@ -167,28 +164,29 @@ def _destination(core: Core, name: str, view: object, tensor: FileTensor) -> Reg
     return region
 
 
-def _move(
-    core: Core, passes: Sequence[_Pass], to_device: bool, regions: list[Region], progress: _Progress
-) -> None:
-    readers = dict.fromkeys(source.reader for sources, _ in passes for source in sources)
+def _move(core: Core, queue: Queue | None, passes: Sequence[_Pass], progress: _Progress) -> None:
     total = sum(source.nbytes for sources, _ in passes for source in sources)
-    direction, report = Direction.HOST_TO_DEVICE if to_device else None, running_total(progress, total)
-    for reader in readers:
-        reader.check_unchanged()
-    for sources, targets in passes:
-        ends = (end_of(region, not region.lease.origin.on_device) for region in targets)
-        pairs = ((end, FileEnd(source, end.dtype)) for source, end in zip(sources, ends, strict=True))
-        core.router.scheduler.run(
-            partial(cut, pairs),
-            # The number of workers goes by the bytes that are read, which for a thin slice are far more.
-            sum(map(Source.cost, sources)),
-            direction,
-            regions,
-            report,
-            from_disk=partial(any, map(Source.is_uncached, sources)),
-            in_order=any(map(Source.needs_order, sources)),
-        )
-    for reader in readers:
-        reader.check_unchanged()
+    report, regions = running_total(progress, total), [region for _, each in passes for region in each]
+    direction = Direction.HOST_TO_DEVICE if any(each.lease.origin.on_device for each in regions) else None
+
+    def read() -> None:
+        for sources, targets in passes:
+            ends = [end_of(region, not region.lease.origin.on_device) for region in targets]
+            pairs = ((end, FileEnd(source, end.dtype)) for source, end in zip(sources, ends, strict=True))
+            core.router.scheduler.run(
+                partial(cut, pairs),
+                # The number of workers goes by the bytes that are read, which for a thin slice are far more.
+                sum(map(Source.cost, sources)),
+                direction,
+                regions,
+                report,
+                from_disk=partial(any, map(Source.is_uncached, sources)),
+                in_order=any(map(Source.needs_order, sources)),
+            )
+
+    try:
+        access.on_host(queue, regions, len(regions), None, read)
+    finally:
+        regions.clear()
     if not total:
         report(0)

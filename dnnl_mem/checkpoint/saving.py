@@ -13,7 +13,7 @@ from dnnl_mem import _checks
 from dnnl_mem.checkpoint import commit, encoding, writing
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.output import Output
-from dnnl_mem.checkpoint.tensors import FileTensor
+from dnnl_mem.checkpoint.tensors import FileTensor, check_files
 from dnnl_mem.checkpoint.writing import Source
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.errors import InvalidArgumentError
@@ -107,7 +107,7 @@ def _sources(tensors: Mapping[str, object]) -> dict[str, Source]:
         except Exception as error:
             error.add_note(f"while saving the tensor {show(name)}")
             raise
-    writing.check_files(sources.values())
+    check_files(sources.values())
     return sources
 
 

@@ -10,7 +10,8 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from dnnl_mem.checkpoint import runs
@@ -19,7 +20,7 @@ from dnnl_mem.checkpoint.reader import Reader
 from dnnl_mem.layout import walks
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, ghost, in_memory_order, is_packed, opaque, reach
-from dnnl_mem.layout.host import Array, address_of, keeping_packing
+from dnnl_mem.layout.host import Array, address_of, keeping_packing, move
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer.cutter import cut
 from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, to_image
@@ -85,21 +86,24 @@ class FileEnd(End):
     """A source, as one transfer reads it into buffers of several whole sectors."""
 
     rank = 2
+    reads_in_place = True
 
     def __init__(self, source: Source, dtype: DType) -> None:
         super().__init__(source.offset, dtype, source.shape, source.strides)
         self._reader = source.reader
-        # The offsets at which chunks were last found to be cached, and the last at which one was not.
-        self._cached, self._uncached = range(0), -1
 
-    def next_bytes(self, address: int, left: int, limit: int) -> int:
-        nbytes, ahead = min(left, limit), min(left, _CACHED_RUN * limit)
-        is_known = address in self._cached
-        if self._is_uncached(address, nbytes):
-            return min(left, limit - address % SECTOR)
-        if not is_known and ahead > limit and not self._reader.is_uncached(address, ahead):
-            self._cached = range(address, address + ahead)
-        return nbytes
+    def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
+        offset, end, cached_end = self.address, self.address + self.nbytes, 0
+        while left := end - offset:
+            uncached = False
+            if offset >= cached_end:
+                uncached, ahead = self._is_uncached(offset, min(limit, left)), min(_CACHED_RUN * limit, left)
+                if not uncached and ahead > limit and not self._is_uncached(offset, ahead):
+                    cached_end = offset + ahead
+            shift = offset % SECTOR if uncached else 0
+            nbytes, target = min(limit - shift, left), into and into + offset - self.address
+            yield offset, nbytes, shift, partial(self._read_bytes, offset, nbytes, uncached, target)
+            offset += nbytes
 
     def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
         """A box leaves a sector of the buffer free; or if it needs scratch, more than its own size."""
@@ -108,19 +112,30 @@ class FileEnd(End):
         return min(room, elements.nbytes * limit * _MOST_BUFFERS_READ // runs.cost(walk))
 
     def shift(self, box: Box, nbytes: int, limit: int) -> int:
-        return box.address % SECTOR if _is_contiguous(box) and self._is_uncached(box.address, nbytes) else 0
+        in_sectors = is_packed(box.shape, box.strides, box.itemsize) and self._is_uncached(
+            box.address, nbytes
+        )
+        return box.address % SECTOR if in_sectors else 0
 
     def cost(self, elements: Array) -> int:
         return runs.cost(to_image(in_memory_order(elements, elements)[0]))
 
     def fill(self, box: Box, image: Image) -> Half:
         read, shift = self._reading(box, image.strides, image.nbytes), image.shift
-        used = 0 if _is_contiguous(box) else image.nbytes + -image.nbytes % SECTOR
+        used = 0 if is_packed(box.shape, box.strides, box.itemsize) else image.nbytes + -image.nbytes % SECTOR
         return lambda buffer: read(buffer + shift, buffer + used, image.limit - used)
 
     def fill_in_place(self, box: Box, target: Box, image: Image) -> Half:
         read = self._reading(box, target.strides, image.nbytes)
         return lambda buffer: read(target.address, buffer, image.limit)
+
+    def _read_bytes(self, offset: int, nbytes: int, uncached: bool, target: int | None, buffer: int) -> None:
+        if not uncached:
+            self._reader.read_to(target or buffer, offset, nbytes)
+            return
+        self._reader.read_sectors(buffer, offset, nbytes)
+        if target is not None:
+            move(target, buffer + offset % SECTOR, nbytes)
 
     def _reading(self, box: Box, strides: Shape, nbytes: int) -> Callable[[int, int, int], None]:
         """The read into host memory of these strides. It takes their address, and scratch with its size."""
@@ -139,16 +154,4 @@ class FileEnd(End):
         return read
 
     def _is_uncached(self, offset: int, nbytes: int) -> bool:
-        """The answer for a range is remembered, so that all the steps of one chunk agree."""
-        if self.nbytes < _SMALLEST_DIRECT or offset in self._cached:
-            return False
-        if offset != self._uncached:
-            if not self._reader.is_uncached(offset, nbytes):
-                self._cached = range(offset, offset + 1)
-                return False
-            self._uncached = offset
-        return True
-
-
-def _is_contiguous(box: Box) -> bool:
-    return not box.shape or is_packed(box.shape, box.strides, box.itemsize)
+        return self.nbytes >= _SMALLEST_DIRECT and self._reader.is_uncached(offset, nbytes)

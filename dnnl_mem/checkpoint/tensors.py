@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import EllipsisType
 from typing import Self, SupportsIndex
@@ -75,6 +75,12 @@ class FileTensor:
 
     def __repr__(self) -> str:
         return f"<FileTensor {dtypes.name_of(self._dtype)} {self.shape} in {str(self._source.reader.path)!r}>"
+
+
+def check_files(tensors: Iterable[object]) -> None:
+    """Raise if any of them lies in a file that has been closed, or has changed since it was opened."""
+    for reader in dict.fromkeys(each._source.reader for each in tensors if isinstance(each, FileTensor)):
+        reader.check_unchanged()
 
 
 class Checkpoint(Mapping[str, FileTensor]):

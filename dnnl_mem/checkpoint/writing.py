@@ -13,13 +13,13 @@ Invariants:
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from mmap import PAGESIZE
 from operator import itemgetter
 
 from dnnl_mem.checkpoint.output import Output
-from dnnl_mem.checkpoint.tensors import FileTensor
+from dnnl_mem.checkpoint.tensors import FileTensor, check_files
 from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Direction
 from dnnl_mem.layout import dtypes, geometry, host
@@ -44,8 +44,11 @@ class _FilePart(End):
 
     rank = 3
 
-    def next_bytes(self, address: int, left: int, limit: int) -> int:
-        return min(left, limit - address % limit)
+    def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
+        end = self.address + self.nbytes
+        for start in range(self.address // limit * limit, end, limit):
+            offset = max(start, self.address)
+            yield offset, min(start + limit, end) - offset, offset - start, bool
 
     def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
         return limit - PAGESIZE
@@ -115,12 +118,6 @@ def write(output: Output, tensors: list[Placed], report: Callable[[int], object]
     check_files(files)
 
 
-def check_files(tensors: Iterable[Source]) -> None:
-    """Raise if any of them lies in a file that has been closed, or has changed since it was opened."""
-    for reader in dict.fromkeys(each._source.reader for each in tensors if isinstance(each, FileTensor)):
-        reader.check_unchanged()
-
-
 def _on_host(tensor: Source) -> End:
     if isinstance(tensor, FileTensor):
         return _Indirect(tensor)
@@ -134,7 +131,7 @@ def _writes(output: Output, ends: list[tuple[int, End]], limit: int, pinned: boo
     run: list[Chunk] = []
     for chunk in cut(pairs, limit, pinned):
         last = run[-1] if run else chunk
-        if run and not chunk.address - last.address == chunk.image.shift - last.image.shift == last.nbytes:
+        if run and not chunk.address - last.address == chunk.shift - last.shift == last.nbytes:
             yield _joined(output, run)
             run = []
         run.append(chunk)
@@ -148,7 +145,7 @@ def _joined(output: Output, run: list[Chunk]) -> Chunk:
     def on_host(buffer: int) -> None:
         for chunk in run:
             chunk.on_host(buffer)
-        output.write(buffer + first.image.shift, nbytes, first.address)
+        output.write(buffer + first.shift, nbytes, first.address)
 
     def on_device(stream: int, buffer: int) -> None:
         for half in filter(None, (chunk.on_device for chunk in run)):

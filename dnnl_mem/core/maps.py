@@ -21,7 +21,7 @@ import sys
 from _thread import RLock
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import ref
 
 import numpy as np
@@ -41,6 +41,8 @@ from dnnl_mem.runtime.claims import Claim
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.lease import Lease, Span
 from dnnl_mem.runtime.queue import Queue
+
+T = TypeVar("T")
 
 _WRITES = {"read": False, "read_write": True, "discard": True}
 
@@ -84,9 +86,16 @@ class OpenMap(Claim):
     __init__ = object.__init__
 
     def open(
-        self, region: Region, dtype: DType, shape: Shape, mode: str, queue: Queue, after: EventHandle | None
-    ) -> Array:
-        """Claim the region, wait for it, and return the array."""
+        self,
+        region: Region,
+        dtype: DType,
+        shape: Shape,
+        mode: str,
+        queue: Queue,
+        after: EventHandle | None,
+        wrap: Callable[[OpenMap, Array], T],
+    ) -> T:
+        """Claim the region and wait for it. Return what `wrap` makes of the array."""
         self.writing = writing = mode == "read_write" or _writes(mode)
         self.lease = lease = region.lease
         if region.dense:
@@ -94,16 +103,40 @@ class OpenMap(Claim):
         else:
             claimed = region.footprint()
             self.start, self.end, self.detail = claimed.start, claimed.end, claimed.detail
-        self.mode, self.role, self.context, self.handle = mode, "map", lease.origin.context, bool
-        self._region, self._queue, self._after = region, queue, after
+        origin = lease.origin
+        self.mode, self.role, self.context, self.handle = mode, "map", origin.context, bool
         self.watch = self.image = None
+        core, image, strides, is_copying = core_of(lease), None, None, False
         try:
             access.open_map(self, region, queue, mode)
-            if region.nbytes and not (lease.origin.maps_directly and region.rows is None):
-                return self._open_image(region, dtype, shape, queue, after)
-            access.wait_in_place(region, writing, queue, after)
-            return self._new_array(region.address, dtype, shape, None if region.dense else region.strides)
+            if not region.nbytes or (origin.maps_directly and region.rows is None):
+                access.wait_in_place(region, writing, queue, after)
+                address, strides = region.address, None if region.dense else region.strides
+            else:
+                idle: set[object] = {queue}
+                if region.dense or (not origin.maps_directly and core.router.packs(region)):
+                    image = core.router.staging.take(
+                        region.nbytes, None if mode == "discard" else queue, idle
+                    )
+                access.wait(region, writing, idle, after)
+                if image is None:
+                    address = self._load_pageable(region, queue, after)
+                else:
+                    self.image, address, is_copying = image, image.block.address, mode != "discard"
+                    if is_copying:
+                        core.router.queue_packed(queue, region, address, False)
+            # The download takes microseconds even when tiny, so the rest is built while it runs.
+            self._region, self._queue, self._after, self._lock = region, queue, after, RLock()
+            self.__array_interface__ = host.interface(address, dtype, shape, strides, not writing)
+            array, self._readers = np.asarray(self), core.frameworks.current()
+            self.watch = ref(array, partial(_dropped, self))
+            handle = wrap(self, array)
+            if is_copying:
+                queue.wait()
+            return handle
         except BaseException:
+            if is_copying:
+                access.leave_on(queue, (region,), image)
             self.watch = self.image = None
             claims.table.remove(self)
             raise
@@ -138,44 +171,24 @@ class OpenMap(Claim):
             self.close(False)
         self.lease = self.image = None
 
-    def _open_image(
-        self, region: Region, dtype: DType, shape: Shape, queue: Queue, after: EventHandle | None
-    ) -> Array:
-        router, downloads = core_of(region.lease).router, self.mode != "discard"
-        idle: set[object] = {queue}
-        staged = None
-        if region.dense or (not region.lease.origin.maps_directly and router.packs(region)):
-            staged = router.staging.take(region.nbytes, queue if downloads else None, idle)
-        access.wait(region, self.writing, idle, after)
-        if staged is None:
-            self.image = image = new_array(region.shape, region.dtype)
-            if downloads:
-                router.move(queue, region, image, False, after)
-            return self._new_array(host.address_of(image), dtype, shape)
-        self.image = staged
-        if not downloads:
-            return self._new_array(staged.block.address, dtype, shape)
-        # The download takes microseconds even when tiny, so the array is built while it runs.
-        download = router.packed_copy(queue, region, staged.block.address, False)
-        array: Array = access.copy_and_wait(
-            queue, (region,), staged, download, (self._new_array, staged.block.address, dtype, shape)
-        )
-        return array
-
-    def _new_array(self, address: int, dtype: DType, shape: Shape, strides: Shape | None = None) -> Array:
-        assert self.lease is not None
-        self.__array_interface__ = host.interface(address, dtype, shape, strides, not self.writing)
-        array = np.asarray(self)
-        self._lock, self._readers = RLock(), core_of(self.lease).frameworks.current()
-        self.watch = ref(array, partial(_dropped, self))
-        return array
+    def _load_pageable(self, region: Region, queue: Queue, after: EventHandle | None) -> int:
+        self.image = image = new_array(region.shape, region.dtype)
+        if self.mode != "discard":
+            core_of(region.lease).router.move(queue, region, image, False, after)
+        return host.address_of(image)
 
     def _write_back(self, region: Region, queue: Queue) -> None:
         router, image = core_of(region.lease).router, self.image
         access.wait_to_write_back(region, queue, self._after)
         if isinstance(image, Lease):
-            upload = router.packed_copy(queue, region, image.block.address, True)
-            access.copy_and_wait(queue, (region,), image, upload, (self._note_readers, region, queue))
+            try:
+                router.queue_packed(queue, region, image.block.address, True)
+                # The copy takes microseconds even when tiny, so this costs nothing here.
+                self._note_readers(region, queue)
+                queue.wait()
+            except BaseException:
+                access.leave_on(queue, (region,), image)
+                raise
         elif image is not None:
             router.move(queue, region, image, True, self._after)
             queue.wait()

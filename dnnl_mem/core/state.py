@@ -18,6 +18,7 @@ from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.frameworks import Framework, Frameworks
 from dnnl_mem.runtime.lease import Holder, Lease, Span
 from dnnl_mem.runtime.queue import Queue, Queues, UnknownQueues
+from dnnl_mem.transfer import private
 from dnnl_mem.transfer.router import Router
 from dnnl_mem.transfer.staging import Staging
 
@@ -89,7 +90,7 @@ class Core:
             lease = self.allocate(nbytes, kind, pool, queue)[0]
         lease.block.tag = None
         target = Region(lease, lease.block.address, False, source.dtype, source.shape)
-        if source.nbytes:
+        if nbytes and not private.copy(queue, target, source):
             access.order_after_users(queue, source.lease)
             self.router.copy(queue, target, source)
         return target

@@ -29,7 +29,7 @@ from dnnl_mem.errors import DriverError, Error, OutOfMemoryError
 
 IPC_ALIGNMENT = 64 << 10
 # A thread collapses about 5 GiB a second, so a share takes far longer than starting its thread does.
-_MOST_THREADS, _LEAST_SHARE = 8, 32 << 20
+_MOST_THREADS, _LEAST_SHARE = 8, 4 << 20
 
 # Linux's values on x86-64 and AArch64, which the mmap and os modules do not export.
 _MAP_FIXED = 0x10

@@ -7,7 +7,7 @@ A block goes round: leased -> its cache's `returned` -> `_parked` -> free. Invar
   back promptly, and a queue that has closed, add a Python step, and that never waits for the lock.
 - Whoever pops a block from `returned` owns it, so taking back the last block dropped needs no lock.
 - A block stays parked until its guests have finished with it, or its home has been ordered after them.
-- Jobs ask for the same sizes again and again, so a queue that owns the heap leaves such blocks parked, as
+- Jobs ask for the same sizes again and again, so a queue that owns the heap leaves small blocks parked, as
   spares, and leases them again with no search. Any other change frees them first, as does growth.
 - `_blocks`, and the memory that `Placement` holds, are the truth. Everything else is derived, and is rebuilt
   when `_dirty` shows that a change was interrupted.
@@ -21,7 +21,7 @@ import contextlib
 import math
 import sys
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from functools import partial
 from itertools import islice, repeat
@@ -50,9 +50,9 @@ _PARKED_FLOOR = 32 * MIB
 _PARKED_SHARE = 16
 # Their ranges merge before one is chosen, and yet a request need not ask a thousand queues.
 _CACHES_AT_ONCE = 32
-_MOST_SPARES, _MOST_SIZES = 512, 1024
-# Smaller spares lie in pages of their own, so freeing them would seldom make room for a request.
-_LARGE_SPARE = MIB
+# Larger spares would stand in the way of later requests, which would then have to move pages.
+_LARGEST_SPARE = MIB // 2
+_MOST_SPARES = 256
 
 
 class Usage(NamedTuple):
@@ -84,10 +84,9 @@ class Heap:
         # Their addresses in order, kept only once `find` has needed them.
         self._starts: list[int] | None = None
         self._parked: dict[Block, Cache] = {}
-        # By size, the parked blocks of the placement's owner that it may lease again just as they are.
-        self._spares: defaultdict[int, list[Block]] = defaultdict(list)
-        # The sizes that have been placed lately, and whether more than once. Only those are worth sparing.
-        self._repeated: dict[int, bool] = {}
+        # The small sizes that have been placed lately; and for those that were placed twice, their spares.
+        self._sizes: set[int] = set()
+        self._spares: dict[int, list[Block]] = {}
         self._requested = self._carved = self._peak = 0
         self._lock = _os.new_lock()
         self._busy = self._dirty = False
@@ -115,16 +114,11 @@ class Heap:
                     # Inlined for speed: a queue that owns a heap which keeps everything.
                     self._dirty = True
                     if cache.returned:
-                        self._collect(cache, keep_spares=True)
-                    if (spares := self._spares.get(nbytes)) and not spares[-1].address % alignment:
-                        lease = Lease()
-                        lease.block = block = spares.pop()
-                        lease.origin = origin
-                        block.watch = ref(lease, block.on_drop)
-                        del self._parked[block]
+                        self._collect_own(cache)
+                    if nbytes <= _LARGEST_SPARE and (lease := self._take_spare(origin, nbytes, alignment)):
                         self._dirty = False
                         return lease
-                    place = self._place_among_spares(nbytes, size, alignment)
+                    place = self._placement.take_first_choice(size, alignment, reuse.is_idle)
                 address, size_class = place or self._place(cache, nbytes, size, alignment)
                 block = Block(address, nbytes, size, size_class)
                 if self._acts_on_free or self.retired or cache.closed:
@@ -143,7 +137,7 @@ class Heap:
                 self._requested += nbytes
                 self._carved += size
                 # Other queues' dropped blocks still count as carved, until `_find` collects them.
-                if self._carved > self._peak and cache is reuse.owner and not self._spares:
+                if self._carved > self._peak and cache is reuse.owner:
                     self._peak = self._carved
                 self._dirty = False
                 return lease
@@ -267,23 +261,50 @@ class Heap:
             if self._draining or self._acts_on_free or cache.closed:
                 self._give_back(cache)
 
-    def _collect(self, cache: Cache, keep_spares: bool = False) -> None:
+    def _collect(self, cache: Cache) -> None:
         try:
             for block, _ in cache.pop_returned:
                 self._parked[block] = cache
-                is_unused = block.guests is None and block.undeclared is None
-                if keep_spares and self._repeated.get(block.reusable_for):
-                    self._spares[block.nbytes].append(block)
-                elif is_unused or not end_use(block, cache.queue) or block.size_class == DEDICATED:
-                    self._free(block, cache)
+                self._free_unless_busy(block, cache)
                 if not cache.returned:
                     break
         except KeyError:
             pass
 
-    def _free_spares(self, smallest: int = 0) -> None:
-        for nbytes in [*filter(smallest.__le__, self._spares)]:
-            for block in self._spares.pop(nbytes):
+    def _collect_own(self, cache: Cache) -> None:
+        """`_collect` for the queue that owns the heap, with the common case of `_free` inlined for speed."""
+        try:
+            for block, _ in cache.pop_returned:
+                if not block.reusable_for or block.guests is not None:
+                    self._parked[block] = cache
+                    self._free_unless_busy(block, cache)
+                elif block.nbytes in self._spares:
+                    self._parked[block] = cache
+                    self._carved -= block.size
+                    self._spares[block.nbytes].append(block)
+                else:
+                    del self._blocks[block.address]
+                    if self._starts is not None:
+                        del self._starts[bisect_left(self._starts, block.address)]
+                    cache.blocks -= 1
+                    self._requested -= block.nbytes
+                    self._carved -= block.size
+                    block.on_drop = None
+                    self._placement.give(block.address, block.size, block.size_class)
+                if not cache.returned:
+                    break
+        except KeyError:
+            pass
+
+    def _free_unless_busy(self, block: Block, cache: Cache) -> None:
+        is_unused = block.guests is None and block.undeclared is None
+        if is_unused or not end_use(block, cache.queue) or block.size_class == DEDICATED:
+            self._free(block, cache)
+
+    def _free_spares(self) -> None:
+        while self._spares:
+            for block in self._spares.popitem()[1]:
+                self._carved += block.size
                 self._free(block, self._parked[block])
 
     def _collect_all(self) -> None:
@@ -343,18 +364,22 @@ class Heap:
         block.on_drop = block.guests = None
         block.saved = ()
 
-    def _place_among_spares(self, nbytes: int, size: int, alignment: int) -> Place | None:
-        """Place a block for the placement's owner. If nothing fits, the large spares make room."""
-        if len(self._parked) > _MOST_SPARES:
+    def _take_spare(self, origin: Origin, nbytes: int, alignment: int) -> Lease | None:
+        if (spares := self._spares.get(nbytes)) and not spares[-1].address % alignment:
+            lease = Lease()
+            lease.block = block = spares.pop()
+            lease.origin = origin
+            block.watch = ref(lease, block.on_drop)
+            del self._parked[block]
+            self._carved += block.size
+            return lease
+        if len(self._parked) > _MOST_SPARES or len(self._sizes) > _MOST_SPARES:
             self._free_spares()
-        if len(self._repeated) > _MOST_SIZES:
-            self._repeated.clear()
-        self._repeated[nbytes] = nbytes in self._repeated
-        place = self._placement.take_first_choice(size, alignment, self._reuse.is_idle)
-        if place is None and self._spares:
-            self._free_spares(_LARGE_SPARE)
-            place = self._placement.take_first_choice(size, alignment, self._reuse.is_idle)
-        return place
+            self._sizes.clear()
+        if nbytes in self._sizes:
+            self._spares.setdefault(nbytes, [])
+        self._sizes.add(nbytes)
+        return None
 
     def _place(self, cache: Cache, nbytes: int, size: int, alignment: int) -> Place:
         if self._spares:

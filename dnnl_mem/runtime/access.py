@@ -18,6 +18,7 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -77,8 +78,7 @@ class After(Protocol):
 
 
 Side = Elements | HostArray
-Step = tuple[Any, ...]
-"""A function and its arguments, which is quicker to make than a `partial`."""
+Step = Callable[[], object]
 _Call = tuple[int, Sequence[Side | Lease | SleepState]]
 """The thread of a call in progress, and the memory that it uses or the pool that it allocates from."""
 
@@ -125,21 +125,14 @@ def check_can_wait(queue: Queue, action: str) -> None:
 
 
 def submit(
-    queue: Queue,
-    leases: Sequence[Lease],
-    work: Callable[[int, *_Arguments], object],
-    *args: *_Arguments,
-    refusal: str = "",
+    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
 ) -> None:
-    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first.
-
-    Work that must not join a graph gives the action to name in its `refusal`.
-    """
+    """Call `work(queue.handle, *args)`, which queues work on `leases`, and writes to none but the first."""
     call = (get_ident(), leases)
     try:
         _calls.append(call)
         if queue.is_captured():
-            _give_to_graph(queue, leases, refusal)
+            _give_to_graph(queue, leases)
         for lease in leases:
             origin = lease.origin
             if origin.home is not queue or not origin.pooled or origin.sleep.asleep or lease.block.undeclared:
@@ -151,21 +144,40 @@ def submit(
         _calls.remove(call)
 
 
+def submit_if_private(
+    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
+) -> bool:
+    """`check` and `submit` in one step, if no rule of the gate applies. If one may, do nothing and say so.
+
+    That is the usual case: no other queue and no framework has had the memory, and no map is open. The work
+    may itself decline, by returning `False`.
+    """
+    call = (get_ident(), leases)
+    try:
+        _calls.append(call)
+        for lease in leases:
+            origin, block = lease.origin, lease.block
+            if (
+                origin.home is not queue
+                or not block.reusable_for
+                or origin.sleep.asleep
+                or block.watch() is not lease
+            ):
+                return False
+        if _claims.open or queue.context.forked or queue.is_captured():
+            return False
+        return work(queue.handle, *args) is not False
+    finally:
+        _calls.remove(call)
+
+
 def submit_snapshot(
     queue: Queue, dst: Elements, src: HostArray, staged: Lease, snapshot: Step, upload: Step
 ) -> None:
     """Copy the array into staging with the first step, and `submit` the second, which uploads that."""
-    if src.lease is None and not ordering.loans_in_use:
-        snapshot[0](*snapshot[1:])
-    else:
-        on_host(None, (src,), 0, None, *snapshot)
-    # `keeping`, inlined for speed.
-    try:
-        submit(queue, (dst.lease,), *upload, refusal="copy from a host array")
-        queue.keep(staged, dst.nbytes)
-    except BaseException:
-        queue.keep(staged)
-        raise
+    check_can_wait(queue, _blocking_copy(dst, src))
+    on_host(None, (src,), 0, None, snapshot)
+    keeping(queue, staged, dst.nbytes, submit, queue, (dst.lease,), lambda _: upload())
 
 
 def submit_and_wait(
@@ -180,7 +192,7 @@ def submit_and_wait(
 ) -> None:
     """Wait for the work on both sides except that on `queue`, and then take the steps of a blocking copy.
 
-    The `first` and the `last` are the host's. The `copy` is given the queue's handle, and is waited for.
+    The `first` and the `last` are the host's. The `copy` is queued on `queue`, and waited for.
     """
     sides, steps = (dst, src), (first, copy, last)
     call = (get_ident(), sides)
@@ -211,7 +223,7 @@ def on_host(
 ) -> T:
     """Wait for all work on the sides and on `queue`, and return `work(*args)`, which leaves none behind.
 
-    It writes to the first `written` sides. It may append new memory to them, and then `wait` for that.
+    It writes to the first `written` sides.
     """
     call = (get_ident(), sides)
     try:
@@ -245,12 +257,13 @@ def wait(side: Side, writing: bool, done: set[object], after: After | None, fram
             check_awake(side.lease.origin.sleep)
             _wait_for_users(side.lease, writing, set(), False)
         return
-    if (sleep := side.lease.origin.sleep).asleep:
-        check_awake(sleep)
-    if after is None:
-        _wait_for_users(side.lease, writing, done, frameworks)
-    else:
+    lease = side.lease
+    if lease.origin.sleep.asleep:
+        check_awake(lease.origin.sleep)
+    if after is not None:
         after.wait()
+    elif not (lease.block.reusable_for and lease.origin.home in done):
+        _wait_for_users(lease, writing, done, frameworks)
 
 
 def touch(region: Elements, writing: bool) -> None:
@@ -273,21 +286,11 @@ def keeping(
         raise
 
 
-def copy_and_wait(
-    queue: Queue, sides: Sequence[Side], staged: Lease | None, copy: Step, meanwhile: Step | None = None
-) -> Any:
-    """Queue a copy on memory that has been waited for, and wait. Return the result of `meanwhile`."""
-    try:
-        copy[0](queue.handle, *copy[1:])
-        result = meanwhile and meanwhile[0](*meanwhile[1:])
-        queue.wait()
-        return result
-    except DeviceLostError:
-        raise
-    except BaseException:
+def leave_on(queue: Queue, sides: Sequence[Side], staged: Lease | None) -> None:
+    """A blocking copy was cut short, and may have left work on the queue. Call this from the handler."""
+    if not isinstance(sys.exception(), DeviceLostError):
         queue.keep((sides, staged))
         ordering.note_work(queue, [side.lease for side in sides if not isinstance(side, HostArray)])
-        raise
 
 
 def wait_for_event(queue: Queue, event: After, handle: int, is_borrowed: bool) -> None:
@@ -341,9 +344,9 @@ def _outlast(queue: Queue, leases: Iterable[Lease]) -> None:
             movable.outlast(queue)
 
 
-def _give_to_graph(queue: Queue, leases: Sequence[Lease], refusal: str) -> None:
-    if refusal or any(lease.origin.kind is Kind.UNKNOWN for lease in leases):
-        queue.refuse_capture(refusal or "use host memory that is not pinned")
+def _give_to_graph(queue: Queue, leases: Sequence[Lease]) -> None:
+    if any(lease.origin.kind is Kind.UNKNOWN for lease in leases):
+        queue.refuse_capture("use host memory that is not pinned")
     for lease in leases:
         declare(queue, lease)
 
@@ -357,11 +360,16 @@ def _take_steps(
     last: Step | None,
 ) -> None:
     if first is not None:
-        first[0](*first[1:])
+        first()
     if copy is not None:
-        copy_and_wait(queue, sides, staged, copy)
+        try:
+            copy()
+            queue.wait()
+        except BaseException:
+            leave_on(queue, sides, staged)
+            raise
     if last is not None:
-        last[0](*last[1:])
+        last()
 
 
 def _blocking_copy(dst: Side, src: Side) -> str:

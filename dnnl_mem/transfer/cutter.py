@@ -29,7 +29,9 @@ class Chunk(NamedTuple):
     on_device: Half | None
     address: int
     """Where it starts at the leading end."""
-    image: Image
+    shift: int
+    size: int
+    """It uses this much of the buffer, from `shift` bytes into it."""
 
 
 def cut(pairs: Iterable[tuple[End, End]], limit: int, pinned: bool) -> Iterator[Chunk]:
@@ -42,15 +44,15 @@ class _Transfer:
     def __init__(self, dst: End, src: End, limit: int, pinned: bool) -> None:
         self._dst, self._src, self._limit, self._pinned = dst, src, limit, pinned
         self._leader, self._follower = (dst, src) if dst.rank > src.rank else (src, dst)
-        # Only NumPy can swap bytes, or leave the holes of a record alone.
-        converts = dst.dtype != src.dtype or dtypes.has_holes(dst.dtype)
-        self._dtype = (src if isinstance(dst, HostEnd) else dst).dtype if converts else None
+        self._in_place = src.reads_in_place and isinstance(dst, HostEnd)
 
     def chunks(self) -> Iterator[Chunk]:
         leader, follower = self._leader, self._follower
         if not leader.nbytes:
             return iter(())
-        if leader.strides is None and follower.strides is None and self._dtype is None:
+        # Only NumPy can swap bytes, or leave the holes of a record alone.
+        converts = leader.dtype != follower.dtype or dtypes.has_holes(leader.dtype)
+        if leader.strides is None and follower.strides is None and not converts:
             return self._contiguous()
         led, followed = in_memory_order(leader.ghost(), follower.ghost())
         if not isinstance(follower, DeviceEnd) or strided.kernel_of(follower.driver, self._pinned):
@@ -58,12 +60,13 @@ class _Transfer:
         return self._without_kernel(follower, led, followed)
 
     def _contiguous(self) -> Iterator[Chunk]:
-        leader, follower, done = self._leader, self._follower, 0
-        while done < leader.nbytes:
-            nbytes = leader.next_bytes(leader.address + done, leader.nbytes - done, self._limit)
-            led = Box(leader.address + done, nbytes)
-            yield self._chunk(nbytes, led, Box(follower.address + done, nbytes), self._image(led, nbytes, ()))
-            done += nbytes
+        leader, follower, filling = self._leader, self._follower, self._leader is self._src
+        into, apart = follower.address if self._in_place else None, follower.address - leader.address
+        for address, nbytes, shift, led in leader.cut_bytes(self._limit, filling, into):
+            followed = (
+                None if self._in_place else follower.move_bytes(address + apart, nbytes, shift, not filling)
+            )
+            yield self._chunk(nbytes, led, followed, address, shift, nbytes)
 
     def _without_kernel(self, device: DeviceEnd, led: Array, placed: Array) -> Iterator[Chunk]:
         in_its_order, led_by_it = in_memory_order(placed, led)
@@ -89,28 +92,33 @@ class _Transfer:
         return (self._leader.cost(led) + self._follower.cost(followed)) / led.nbytes
 
     def _packed(self, led: Array, followed: Array) -> Chunk:
-        box = Box.of(led)
-        image = self._image(box, led.nbytes, packed_strides(led.shape, led.itemsize))
-        return self._chunk(led.nbytes, box, Box.of(followed), image)
+        leader, follower, ours, theirs = self._leader, self._follower, Box.of(led), Box.of(followed)
+        image = self._image(ours, led.nbytes, packed_strides(led.shape, led.itemsize))
+        halves: tuple[Half, Half | None]
+        if self._in_place:
+            halves = leader.fill_in_place(ours, theirs, image), None
+        elif leader is self._src:
+            halves = leader.fill(ours, image), follower.drain(theirs, image)
+        else:
+            halves = leader.drain(ours, image), follower.fill(theirs, image)
+        return self._chunk(led.nbytes, *halves, ours.address, image.shift, led.nbytes)
 
     def _with_gaps(self, led: Array, placed: Array) -> Chunk:
         box, (_, spanned) = Box.of(led), reach(placed.shape, placed.strides, placed.itemsize)
-        image = self._image(box, spanned, placed.strides)
-        whole = self._src.fill(Box(Box.of(placed).address, spanned), image._replace(strides=()))
-        return Chunk(led.nbytes, self._dst.drain(box, image), whole, box.address, image)
+        drain = self._dst.drain(box, self._image(box, spanned, placed.strides))
+        fill = self._src.move_bytes(Box.of(placed).address, spanned, 0, True)
+        return Chunk(led.nbytes, drain, fill, box.address, 0, spanned)
 
     def _image(self, led: Box, nbytes: int, strides: tuple[int, ...]) -> Image:
-        shift = self._leader.shift(led, nbytes, self._limit)
-        return Image(shift, nbytes, strides, self._limit, self._pinned, self._dtype)
+        # An image has the byte order of the end that is not the user's array.
+        dtype = (self._src if isinstance(self._dst, HostEnd) else self._dst).dtype
+        return Image(
+            self._leader.shift(led, nbytes, self._limit), nbytes, strides, self._limit, self._pinned, dtype
+        )
 
-    def _chunk(self, nbytes: int, led: Box, followed: Box, image: Image) -> Chunk:
-        dst, src = self._dst, self._src
-        written, read = (led, followed) if dst is self._leader else (followed, led)
-        if isinstance(dst, HostEnd) and (in_place := src.fill_in_place(read, written, image)):
-            return Chunk(nbytes, in_place, None, led.address, image)
-        fill, drain = src.fill(read, image), dst.drain(written, image)
-        if isinstance(dst, DeviceEnd):
-            return Chunk(nbytes, fill, drain, led.address, image)
-        if isinstance(src, DeviceEnd):
-            return Chunk(nbytes, drain, fill, led.address, image)
-        return Chunk(nbytes, lambda buffer: (fill(buffer), drain(buffer)), None, led.address, image)
+    def _chunk(self, nbytes: int, led: Half, followed: Half | None, *place: int) -> Chunk:
+        """A device never leads. With both ends on the host, both halves are the host's."""
+        if followed is None or isinstance(self._follower, DeviceEnd):
+            return Chunk(nbytes, led, followed, *place)
+        fill, drain = (led, followed) if self._leader is self._src else (followed, led)
+        return Chunk(nbytes, lambda buffer: (fill(buffer), drain(buffer)), None, *place)

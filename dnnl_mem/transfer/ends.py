@@ -1,13 +1,14 @@
 """The two ends of a transfer that passes through buffers: memory on the host, memory on a device, or a file.
 
 An end has addresses but no lease, so whoever starts the transfer keeps its memory alive. The cutter gives
-each end a `Box` of its elements and their `Image` in a buffer, and gets back the call that moves them.
+each end some contiguous bytes, or a `Box` of its elements and their `Image` in a buffer, and gets back the
+call that moves them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -31,12 +32,12 @@ Half = Callable[..., object]
 
 
 class Box(NamedTuple):
-    """Some of an end's elements. Contiguous bytes are a single element of that size, with no axes."""
+    """Some of an end's elements."""
 
     address: int
     itemsize: int
-    shape: Shape = ()
-    strides: Shape = ()
+    shape: Shape
+    strides: Shape
 
     @classmethod
     def of(cls, elements: Array) -> Box:
@@ -51,8 +52,7 @@ class Image(NamedTuple):
     strides: Shape
     limit: int
     pinned: bool
-    dtype: DType | None
-    """`None` if an element is copied as plain bytes."""
+    dtype: DType
 
 
 class End:
@@ -61,6 +61,9 @@ class End:
     rank: ClassVar[int]
     """The end of higher rank is the dearer to move in scattered pieces, and decides how the two are cut."""
 
+    reads_in_place: ClassVar[bool] = False
+    """It can fill host memory directly, and then needs a buffer only for scratch."""
+
     def __init__(self, address: int, dtype: DType, shape: Shape, strides: Shape | None = None) -> None:
         self.address, self.dtype, self.shape, self.strides = address, dtype, shape, strides
         self.nbytes = math.prod(shape) * dtype.itemsize
@@ -68,9 +71,18 @@ class End:
     def ghost(self) -> Array:
         return geometry.ghost(self.address, self.dtype.itemsize, self.shape, self.strides)
 
-    def next_bytes(self, address: int, left: int, limit: int) -> int:
-        """How many of the contiguous bytes that are left go into the next buffer."""
-        return min(left, limit)
+    def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
+        """Cut contiguous bytes: each piece's address, its size, its shift in the buffer, and its move.
+
+        An end that `reads_in_place` is given the host address that they go `into`, if there is one.
+        """
+        end = self.address + self.nbytes
+        for address in range(self.address, end, limit):
+            nbytes = min(limit, end - address)
+            yield address, nbytes, 0, self.move_bytes(address, nbytes, 0, filling)
+
+    def move_bytes(self, address: int, nbytes: int, shift: int, filling: bool) -> Half:
+        raise NotImplementedError
 
     def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
         """The size of the boxes into which strided elements are cut."""
@@ -90,9 +102,8 @@ class End:
     def drain(self, box: Box, image: Image) -> Half:
         raise NotImplementedError
 
-    def fill_in_place(self, box: Box, target: Box, image: Image) -> Half | None:
-        """The move straight into host memory, with the buffer for scratch, if this end can make it."""
-        return None
+    def fill_in_place(self, box: Box, target: Box, image: Image) -> Half:
+        raise NotImplementedError
 
 
 class HostEnd(End):
@@ -105,6 +116,11 @@ class HostEnd(End):
         strides = None if array.flags.c_contiguous else array.strides
         return cls(host.address_of(array), array.dtype, array.shape, strides)
 
+    def move_bytes(self, address: int, nbytes: int, shift: int, filling: bool) -> Half:
+        if filling:
+            return lambda buffer: host.move(buffer + shift, address, nbytes)
+        return lambda buffer: host.move(address, buffer + shift, nbytes)
+
     def fill(self, box: Box, image: Image) -> Half:
         return partial(self._copy, box, image, True)
 
@@ -112,12 +128,8 @@ class HostEnd(End):
         return partial(self._copy, box, image, False)
 
     def _copy(self, box: Box, image: Image, filling: bool, buffer: int) -> None:
-        if image.dtype is None and not box.shape:
-            ends = (buffer + image.shift, box.address)
-            host.move(*(ends if filling else ends[::-1]), box.itemsize)
-            return
         ours = host.array_at(box.address, self.dtype, box.shape, box.strides)
-        theirs = host.array_at(buffer + image.shift, image.dtype or self.dtype, box.shape, image.strides)
+        theirs = host.array_at(buffer + image.shift, image.dtype, box.shape, image.strides)
         if not filling:
             np.copyto(ours, theirs)
         elif ours.ndim > 1 and abs(box.strides[-1]) > abs(box.strides[-2]) and box.shape[-2] >= _STRIP_ROWS:
@@ -147,6 +159,12 @@ class DeviceEnd(End):
         shape, itemsize = elements.shape, elements.itemsize
         walk, _, _ = walks.plan(shape, itemsize, packed_strides(shape, itemsize), elements.strides)
         return geometry.reach(shape, elements.strides, itemsize)[1] < strided.cost(self.driver, walk, _DOWN)
+
+    def move_bytes(self, address: int, nbytes: int, shift: int, filling: bool) -> Half:
+        copy = self.driver.copy
+        if filling:
+            return lambda stream, buffer: copy(stream, buffer + shift, address, nbytes, _DOWN)
+        return lambda stream, buffer: copy(stream, address, buffer + shift, nbytes, _UP)
 
     def fill(self, box: Box, image: Image) -> Half:
         walk, to, source = walks.plan(box.shape, box.itemsize, image.strides, box.strides)

@@ -98,23 +98,20 @@ class Lanes:
 
     def _advance(self, chunks: Iterator[Chunk], direct: DirectCopy | None) -> bool:
         """Take the calling thread's next step, and return whether there was one."""
-        if not self._results.empty():
-            self._collect()
-        elif self._contended and self._run_ahead(chunks, direct):
+        if self._contended and self._results.empty() and self._run_ahead(chunks, direct):
             pass
         elif (self._todo or self._cut(chunks)) and (lane := self._free_lane()) is not None:
             self._start(lane)
-        elif self._in_flight:
-            self._land()
-        elif self._left:
+        elif self._in_flight and self._results.empty():
+            self._after_device(self._land())
+        elif self._left or not self._results.empty():
             self._collect()
         else:
             return False
         return True
 
     def _cut(self, chunks: Iterator[Chunk]) -> bool:
-        # Cutting a chunk may allocate the memory that it goes to.
-        if (chunk := self._keeping_gil(next, chunks, None)) is not None:
+        if (chunk := next(chunks, None)) is not None:
             self._left += chunk.nbytes
             self._todo.append(chunk)
         return chunk is not None
@@ -156,16 +153,20 @@ class Lanes:
 
     def _launch(self, lane: _Lane) -> None:
         assert lane.chunk is not None and lane.chunk.on_device is not None
-        if len(self._in_flight) == len(self._queues):
-            self._land()
+        landed = self._land() if len(self._in_flight) == len(self._queues) else None
         queue = next(self._next_queue)
         self._keeping_gil(lane.chunk.on_device, queue.handle, lane.buffer)
         self._in_flight.append((queue, lane))
+        if landed is not None:
+            self._after_device(landed)
 
-    def _land(self) -> None:
+    def _land(self) -> _Lane:
         # The queue holds only a short copy, so the wait need not be interruptible.
         queue, lane = self._in_flight.popleft()
         self._keeping_gil(queue.is_idle, None)
+        return lane
+
+    def _after_device(self, lane: _Lane) -> None:
         self._send(lane, self._move_on_host) if self._downwards else self._free(lane)
 
     def _free(self, lane: _Lane) -> None:

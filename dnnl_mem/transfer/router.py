@@ -130,26 +130,28 @@ class Router:
             access.submit(queue, (dst.lease,), fill.queue, dst.address + shift, walk)
 
     def packs(self, region: Region) -> bool:
-        """Whether `packed_copy` is a good way to move a region."""
+        """Whether `queue_packed` is a good way to move a region."""
         if region.dense or strided.kernel_of(self._driver) is not None:
             return True
         return region.rows is not None and not _row_walk(region).shape
 
-    def packed_copy(self, queue: Queue, region: Region, image: int, up: bool, pinned: bool = True) -> Step:
-        """The step that queues the copy between a region and its packed image at a host address."""
+    def queue_packed(self, queue: Queue, region: Region, image: int, up: bool, pinned: bool = True) -> None:
+        """Within the gate, queue the copy between a region and its packed image at a host address."""
+        driver, stream, direction = self._driver, queue.handle, _UP if up else _DOWN
         if region.dense:
-            if up:
-                return self._driver.copy, region.address, image, region.nbytes, _UP
-            return self._driver.copy, image, region.address, region.nbytes, _DOWN
+            to, source = (region.address, image) if up else (image, region.address)
+            driver.copy(stream, to, source, region.nbytes, direction)
+            return
         ours, packed = (
             Table.of(region),
             Table(image, packed_strides(region.shape, region.dtype.itemsize), None),
         )
-        dst, src, direction = (ours, packed, _UP) if up else (packed, ours, _DOWN)
+        dst, src = (ours, packed) if up else (packed, ours)
         if region.rows is not None:
-            return rows.copy, queue, self.staging, dst, src, region, direction, pinned
-        walk, to, source = walks.plan(region.shape, region.dtype.itemsize, dst.strides, src.strides)
-        return strided.copy, self._driver, dst.address + to, src.address + source, walk, direction, pinned
+            rows.copy(stream, queue, self.staging, dst, src, region, direction, pinned)
+        else:
+            walk, to, source = walks.plan(region.shape, region.dtype.itemsize, dst.strides, src.strides)
+            strided.copy(stream, driver, dst.address + to, src.address + source, walk, direction, pinned)
 
     def move(self, queue: Queue, region: Region, array: Array, up: bool, after: After | None = None) -> None:
         """Upload or download an array of the region's shape, and of its dtype but for byte order."""
@@ -165,18 +167,17 @@ class Router:
             staged = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not region.dense else None
             if staged is not None:
                 image = staged.block.address
-                on_host = (
-                    (host.move, image, side.address, nbytes)
-                    if up
-                    else (host.move, side.address, image, nbytes)
-                )
-                _through(staged, queue, dst, src, after, on_host, self.packed_copy(queue, region, image, up))
+                ends = (image, side.address) if up else (side.address, image)
+                on_device = partial(self.queue_packed, queue, region, image, up)
+                _through(staged, queue, dst, src, after, partial(host.move, *ends, nbytes), on_device)
             elif nbytes > _SCHEDULED_ABOVE and region.dense:
-                access.submit_and_wait(queue, dst, src, after, (self._schedule, queue, region, array, up))
+                access.submit_and_wait(
+                    queue, dst, src, after, partial(self._schedule, queue, region, array, up)
+                )
             else:
                 # With pageable memory the driver may block, out of Ctrl-C's reach, so the queue ends first.
-                pageable = self.packed_copy(queue, region, side.address, up, pinned=False)
-                access.submit_and_wait(queue, dst, src, after, (queue.wait,), pageable)
+                pageable = partial(self.queue_packed, queue, region, side.address, up, False)
+                access.submit_and_wait(queue, dst, src, after, queue.wait, pageable)
         elif overlaps or (whole and (region.rows is not None or array.size == 1)):
             self._move_through_image(queue, region, array, up, after)
         elif region.rows is not None:
@@ -185,18 +186,22 @@ class Router:
             # A chunk holds whole elements.
             for at in range(len(array)):
                 self.move(queue, region.index(at), array[at, ...], up, after)
-        elif nbytes <= _STAGED_BYTES and (steps := self._one_chunk(region, array, up)) is not None:
+        elif nbytes <= _STAGED_BYTES and (steps := self._one_chunk(queue, region, array, up)) is not None:
             _through(steps[0], queue, dst, src, after, *steps[1:])
         else:
-            access.submit_and_wait(queue, dst, src, after, (self._schedule, queue, region, array, up))
+            access.submit_and_wait(queue, dst, src, after, partial(self._schedule, queue, region, array, up))
 
-    def _one_chunk(self, region: Region, array: Array, up: bool) -> tuple[Lease, Step, Step] | None:
+    def _one_chunk(
+        self, queue: Queue, region: Region, array: Array, up: bool
+    ) -> tuple[Lease, Step, Step] | None:
         """A staging block and the host's and the device's steps through it, if one block is enough."""
         chunks = _cutter(region, array, up)(_SCHEDULED_ABOVE // 2, True)
         chunk = next(chunks)
-        if next(chunks, None) is not None or (staged := self.staging.take(chunk.image.nbytes)) is None:
+        if next(chunks, None) is not None or (staged := self.staging.take(chunk.size)) is None:
             return None
-        return staged, (chunk.on_host, staged.block.address), (chunk.on_device, staged.block.address)
+        assert chunk.on_device is not None
+        image = staged.block.address
+        return staged, partial(chunk.on_host, image), partial(chunk.on_device, queue.handle, image)
 
     def _move_through_image(
         self, queue: Queue, region: Region, array: Array, up: bool, after: After | None
@@ -234,7 +239,7 @@ class Router:
                 self.move(queue, table, whole, False, after)
                 array[...] = whole[picked]
 
-            access.submit_and_wait(queue, host_array(array), region, after, (download_all,))
+            access.submit_and_wait(queue, host_array(array), region, after, download_all)
         else:
             for at, row in enumerate(picked.tolist()):
                 self.move(queue, table.index(row), array[at, ...], up, after)
@@ -260,7 +265,14 @@ class Router:
         plain = all(side.dense and side.lease.origin.kind is Kind.DEVICE for side in (dst, src))
         far = source if to is self else to
         if far is not self and plain and dst.dtype == src.dtype and self._driver.can_reach(far._driver):
-            on_device = (self._driver.copy, dst.address, src.address, dst.nbytes, Direction.DEVICE_TO_DEVICE)
+            on_device = partial(
+                self._driver.copy,
+                queue.handle,
+                dst.address,
+                src.address,
+                dst.nbytes,
+                Direction.DEVICE_TO_DEVICE,
+            )
             access.submit_and_wait(queue, dst, src, None, None, on_device)
             return
         for each in (dst_queue, src_queue):

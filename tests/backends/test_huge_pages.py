@@ -16,7 +16,7 @@ from dnnl_mem.drivers.base import HUGE_PAGE
 from tests.ipc.peers import eventually
 from tests.support import run_python
 
-PAGES = 67
+PAGES = 9
 SIZE = PAGES * HUGE_PAGE + mmap.PAGESIZE
 
 
@@ -50,7 +50,7 @@ def assert_each_page_once(collapses, address, count):
 
 
 @pytest.mark.parametrize(
-    ("pages", "cpus", "threads"), [(1, 64, 1), (31, 64, 1), (PAGES, 64, 4), (PAGES, 3, 3), (160, 64, 8)]
+    ("pages", "cpus", "threads"), [(1, 64, 1), (3, 64, 1), (PAGES, 64, 4), (PAGES, 3, 3), (160, 64, 8)]
 )
 def test_the_threads_are_bounded_by_the_size_and_the_processors(collapses, monkeypatch, pages, cpus, threads):
     together, record = threading.Barrier(threads, timeout=10), _os.madvise

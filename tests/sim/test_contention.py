@@ -141,7 +141,7 @@ def test_no_lane_outlasts_a_download_that_is_cut_short(sim, monkeypatch, ending)
         late_writes.append(returned.wait(0.1))
 
     monkeypatch.setattr(lanes, "_SHARE", 0)
-    monkeypatch.setattr(ends.HostEnd, "drain", lambda *_: slow_write)
+    monkeypatch.setattr(ends.HostEnd, "move_bytes", lambda *_: slow_write)
     with dm.Engine(sim, staging_limit=4 * MIB) as engine, engine.allocate(LARGE) as storage:
         with pytest.raises(ending), ctrl_c_at_copy(sim, 3 if ending is KeyboardInterrupt else 0):
             storage.view(np.uint8).download()

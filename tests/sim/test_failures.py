@@ -263,7 +263,7 @@ def test_a_failed_download_leaves_no_worker_writing_to_the_array(sim, sim_engine
                 sim.fail_next("copy")
             late_writes.append(returned.wait(0.1))
 
-    monkeypatch.setattr(ends.HostEnd, "drain", lambda *_: slow_write)
+    monkeypatch.setattr(ends.HostEnd, "move_bytes", lambda *_: slow_write)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
     with pytest.raises(dm.DriverError):
         storage.view(np.uint8).download(host)

@@ -48,7 +48,7 @@ def test_the_collector_runs_such_a_finalizer_on_a_worker():
         cycle.itself = cycle
         del cycle
         move = lanes.Lanes._move_on_host
-        lanes.Lanes._move_on_host = lambda *arguments: (gc.collect(0), move(*arguments))
+        lanes.Lanes._move_on_host = lambda *arguments: (gc.collect(0), move(*arguments))[1]
         print(view.download()[0])
     """) == ["1", "1"]
 

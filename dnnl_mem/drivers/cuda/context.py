@@ -43,8 +43,8 @@ class _ThreadState(threading.local):
     keeps_gil = False
 
     def __init__(self) -> None:
-        self.context = c_void_p()
-        self.context_pointer = byref(self.context)
+        # Where CUDA writes the thread's context, and a pointer to that.
+        self.cell = (context := c_void_p(), byref(context))
 
 
 this_thread = _ThreadState()
@@ -106,16 +106,18 @@ class Context:
                 raise error_for(release, status)
 
     def is_current(self) -> bool:
-        return not self._peek(this_thread.context_pointer) and this_thread.context.value == self.handle
+        current, pointer = this_thread.cell
+        return not self._peek(pointer) and current.value == self.handle
 
     def attempt(self, function: Any, *args: Any) -> int:
         """Call `function` in this context and return its status."""
         set_current, name = self._set_current, function.__name__
         if this_thread.keeps_gil and name in _SHORT_CALLS:
             function, set_current = map(self.cuda.keeping_gil, (function, set_current))
-        if status := self._peek(this_thread.context_pointer):
+        current, pointer = this_thread.cell
+        if status := self._peek(pointer):
             return int(status)
-        previous = this_thread.context.value
+        previous = current.value
         if name not in _SAFE_BESIDE_CAPTURES:
             function, args = relaxed, (function, *args)
         if previous == self.handle:

@@ -317,7 +317,10 @@ class CudaDriver(Driver):
         is_captured = bool if stream in self.capture.private else self.capture.test_for(stream)
         if is_captured():
             raise CapturedError.of(stream, "record an event on it")
-        event = self._new_event(timing)
+        try:
+            event = self._new_timed_event() if timing else self._idle_events.pop()
+        except IndexError:
+            event = self.context.ask(c_void_p, self._cuda.cuEventCreate, bindings.CU_EVENT_DISABLE_TIMING)
         try:
             self._submit(stream, self._cuda.cuEventRecord, event, stream)
             # A capture can block a default stream, but never include it.
@@ -328,15 +331,10 @@ class CudaDriver(Driver):
             raise
         return event
 
-    def _new_event(self, timing: bool) -> int:
-        if timing:
-            event = self.context.ask(c_void_p, self._cuda.cuEventCreate, bindings.CU_EVENT_DEFAULT)
-            self._timed_events.add(event)
-            return event
-        try:
-            return self._idle_events.pop()
-        except IndexError:
-            return self.context.ask(c_void_p, self._cuda.cuEventCreate, bindings.CU_EVENT_DISABLE_TIMING)
+    def _new_timed_event(self) -> int:
+        event = self.context.ask(c_void_p, self._cuda.cuEventCreate, bindings.CU_EVENT_DEFAULT)
+        self._timed_events.add(event)
+        return event
 
     def seconds_between(self, start: int, end: int) -> float:
         elapsed, milliseconds = self._cuda.cuEventElapsedTime, c_float()
