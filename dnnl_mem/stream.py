@@ -12,7 +12,7 @@ from dnnl_mem import _checks
 from dnnl_mem.core import copying
 from dnnl_mem.core.handles import EventHandle, Operand, StreamHandle, open_core, require_same_engine
 from dnnl_mem.core.state import Core, core_of
-from dnnl_mem.drivers.base import Unique
+from dnnl_mem.drivers.base import CapturedError, Unique
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.layout.host import HostData, Indices
 from dnnl_mem.pool.pools import Pools
@@ -245,7 +245,10 @@ class Stream(StreamHandle, Unique):
         event._timed = timing is not False and _checks.flag(timing, "timing")
         event._context = context = queue.context
         event._backlog, event._ticket = queue.backlog, next(queue.backlog.tickets)
-        event._handle = context.driver.record(queue.handle, event._timed)
+        try:
+            event._handle = context.driver.record(queue.handle, event._timed)
+        except CapturedError:
+            raise CapturedError.of(queue.handle, "record an event on it") from None
         context.finalize(event, release, context.driver.release_event, event._handle)
         return event
 

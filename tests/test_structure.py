@@ -43,6 +43,26 @@ PROTOCOLS = {
     "__cuda_stream__",
     "system.posix_acl_access",
 }
+# What `runtime/access.py` applies, as it shows in an attribute's name.
+GATE_RULES = {
+    "capture": r"\.(is_captured|refuse_capture|keep_in_graph|capture)$|^graphs\.",
+    "checker": r"\.checker$",
+    "sleep": r"\.sleep\.asleep$",
+    "after": r"^(self\._)?after\.wait$",
+    "frameworks": r"^undeclared\.(wait|order|follow|leaders|note_unmap)$",
+    "users": r"^ordering\.(users|admit|submit_as_guest|note_work)$",
+    "keeping": r"\.keep$",
+}
+# An allocation outlasts its call, and its quick way is inlined. The others set or show that a pool is asleep.
+BESIDE_THE_GATE = {
+    "engine": {"capture", "sleep"},
+    "core.state": {"sleep"},
+    "core.copying": {"sleep"},
+    "pool.outlet": {"checker"},
+    "core.sleeping": {"sleep"},
+    "memory_pool": {"sleep"},
+    "pool.report": {"sleep"},
+}
 
 
 def nodes_that_run(node):
@@ -108,6 +128,46 @@ def test_the_top_level_is_the_api():
     assert {name for name in SOURCES if re.match(r"interop\.[a-z]", name)} == {
         "interop.torch",
         "interop.cupy",
+    }
+
+
+def rules_applied_in(source):
+    """The gate's rules that a module's code touches."""
+    names = {ast.unparse(node) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)}
+    return {rule for rule, pattern in GATE_RULES.items() if any(re.search(pattern, name) for name in names)}
+
+
+def test_only_the_gate_applies_its_rules():
+    above = [name for name in SOURCES if layer_of(name) < layer_of("runtime")]
+    found = {name: rules for name in above if (rules := rules_applied_in(SOURCES[name].read_text()))}
+    assert found == BESIDE_THE_GATE
+
+
+@pytest.mark.parametrize(
+    ("code", "rule"),
+    [
+        ("if queue.is_captured(): pass", "capture"),
+        ("driver.checker.touch()", "checker"),
+        ("lease.origin.sleep.asleep", "sleep"),
+        ("after.wait()", "after"),
+        ("undeclared.follow(queue, leases, 1)", "frameworks"),
+        ("ordering.users(lease)", "users"),
+        ("queue.keep(staged)", "keeping"),
+    ],
+)
+def test_a_rule_that_is_applied_by_hand_is_noticed(code, rule):
+    assert rules_applied_in(code) == {rule}
+
+
+def test_the_cutter_and_the_scheduler_need_no_engine():
+    for module in ("transfer.ends", "transfer.cutter", "transfer.lanes", "transfer.scheduler"):
+        assert not imports_of(module, ast.walk) & {"transfer.router", "core.state"}
+    starting_workers = {name for name in SOURCES if "transfer.workers" in imports_of(name)}
+    assert starting_workers == {
+        "transfer.scheduler",
+        "transfer.lanes",
+        "transfer.contention",
+        "checkpoint.locking",
     }
 
 

@@ -64,7 +64,9 @@ def load(
             check_files(tensors.values())
             # Beside the transfer, each of these driver calls would wait for the GIL, and hold up the chunks.
             core.driver.keep_gil(allocate) if contention.is_high else allocate()
-            _move(core, queue, [([tensor._source for tensor in tensors.values()], regions)], progress)
+            _move(
+                core, queue, regions, [([tensor._source for tensor in tensors.values()], regions)], progress
+            )
             check_files(tensors.values())
         return {name: views[name] for name in names}
     except BaseException:
@@ -96,7 +98,7 @@ def load_into(
             ([part.source for part in each], [part.region for part in each]) for each in ties.reconcile(parts)
         ]
         check_files(tensors.values())
-        _move(core, queue, passes, progress)
+        _move(core, queue, [part.region for part in parts], passes, progress)
         check_files(tensors.values())
     return views
 
@@ -164,9 +166,11 @@ def _destination(core: Core, name: str, view: object, tensor: FileTensor) -> Reg
     return region
 
 
-def _move(core: Core, queue: Queue | None, passes: Sequence[_Pass], progress: _Progress) -> None:
+def _move(
+    core: Core, queue: Queue | None, regions: list[Region], passes: Sequence[_Pass], progress: _Progress
+) -> None:
     total = sum(source.nbytes for sources, _ in passes for source in sources)
-    report, regions = running_total(progress, total), [region for _, each in passes for region in each]
+    report = running_total(progress, total)
     direction = Direction.HOST_TO_DEVICE if any(each.lease.origin.on_device for each in regions) else None
 
     def read() -> None:
@@ -184,9 +188,6 @@ def _move(core: Core, queue: Queue | None, passes: Sequence[_Pass], progress: _P
                 in_order=any(map(Source.needs_order, sources)),
             )
 
-    try:
-        access.on_host(queue, regions, len(regions), None, read)
-    finally:
-        regions.clear()
+    access.on_host(queue, regions, len(regions), None, read)
     if not total:
         report(0)

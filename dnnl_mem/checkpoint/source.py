@@ -106,7 +106,7 @@ class FileEnd(End):
             offset += nbytes
 
     def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
-        """A box leaves a sector of the buffer free; or if it needs scratch, more than its own size."""
+        """A box leaves a sector of the buffer free. One that needs scratch takes less than half of it."""
         walk = to_image(elements)
         room = (limit // 2 if permuted or runs.needs_scratch(walk) else limit) - SECTOR
         return min(room, elements.nbytes * limit * _MOST_BUFFERS_READ // runs.cost(walk))

@@ -26,7 +26,6 @@ from dnnl_mem.layout import dtypes, geometry, host
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.policy import MIB
-from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer import strided
 from dnnl_mem.transfer.cutter import Chunk, cut
 from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, end_of
@@ -51,10 +50,12 @@ class _FilePart(End):
             yield offset, min(start + limit, end) - offset, offset - start, bool
 
     def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
-        return limit - PAGESIZE
+        return max(limit - PAGESIZE, limit // 2)
 
     def shift(self, box: Box, nbytes: int, limit: int) -> int:
-        return box.address % (limit if box.address % limit + nbytes <= limit else PAGESIZE)
+        return next(
+            box.address % unit for unit in (limit, PAGESIZE, 1) if box.address % unit + nbytes <= limit
+        )
 
     def drain(self, box: Box, image: Image) -> Half:
         return bool
@@ -72,16 +73,18 @@ class _Indirect(End):
         self._tensor = tensor
 
     def fill(self, box: Box, image: Image) -> Half:
-        return lambda buffer: self._pack(geometry.ghost(*box), buffer + image.shift)
+        return lambda buffer: self._pack(geometry.ghost(*box), buffer, image.shift)
 
-    def _pack(self, part: Array, address: int) -> None:
+    def _pack(self, part: Array, buffer: int, shift: int) -> None:
         if isinstance(tensor := self._tensor, FileTensor):
-            tensor._source.like(part).read_to(address, _SCRATCH_BYTES)
+            tensor._source.like(part).read_to(buffer + shift, _SCRATCH_BYTES)
             return
-        # An interrupted download keeps its array, but could not keep the buffer.
-        core, packed = core_of(tensor.lease), new_array(part.shape, self.dtype)
-        core.router.move(core.service, tensor.like(part), packed, False)
-        host.move(address, host.address_of(packed), packed.nbytes)
+        # If the download is interrupted, its queue keeps this array, and so the buffer.
+        core, image = (
+            core_of(tensor.lease),
+            host.array_at(buffer + shift, self.dtype, part.shape, owner=buffer),
+        )
+        core.router.move(core.service, tensor.like(part), image, False)
 
 
 def write(output: Output, tensors: list[Placed], report: Callable[[int], object]) -> None:

@@ -49,6 +49,8 @@ def copy(
             f"cannot copy {source.nbytes} bytes into {to.nbytes}; the sizes must be equal, so take a "
             "sub_storage or a slice"
         )
+    elif not dst_typed and _is_plain_array(source):
+        source = _as_bytes_of(source, to)
     elif not dst_typed and _is_contiguous(to):
         to = _as_bytes_of(to, source)
     elif not src_typed:
@@ -199,6 +201,12 @@ def _read(array: Array, compute: Callable[[], Array]) -> Array:
 def _packed(array: _Side) -> Array:
     assert not isinstance(array, Region)
     return _read(array, array.copy)
+
+
+def _is_plain_array(side: _Side) -> bool:
+    return (
+        not isinstance(side, Region) and side.flags.c_contiguous and dtypes.native(side.dtype) is side.dtype
+    )
 
 
 def _is_contiguous(side: _Side) -> bool:

@@ -79,6 +79,7 @@ class OpenMap(Claim):
     watch: ref[Array] | None
     _readers: tuple[Queue, ...]
     """The frameworks' queues that were current when it opened."""
+    _after: access.After | None
     _region: Region | None
     _queue: Queue | None
 
@@ -126,7 +127,12 @@ class OpenMap(Claim):
                     if is_copying:
                         core.router.queue_packed(queue, region, address, False)
             # The download takes microseconds even when tiny, so the rest is built while it runs.
-            self._region, self._queue, self._after, self._lock = region, queue, after, RLock()
+            self._region, self._queue, self._after, self._lock = (
+                region,
+                queue,
+                after and access.PASSED,
+                RLock(),
+            )
             self.__array_interface__ = host.interface(address, dtype, shape, strides, not writing)
             array, self._readers = np.asarray(self), core.frameworks.current()
             self.watch = ref(array, partial(_dropped, self))

@@ -1,8 +1,9 @@
 """The gate. Every access to memory passes here, whether it is queued or the host makes it.
 
 This module alone applies the rules of sleep, graph capture, open maps, the frameworks' streams, `after=` and
-the race checker, and it alone keeps memory alive after an interrupt. A call `check`s each of its sides, and
-then hands its work to `submit`, `submit_and_wait` or `on_host`. Maps, `using`, allocations and exports
+the race checker, and it alone keeps memory alive after an interrupt. A call `check`s each of its sides. Then
+it hands its work to `submit`, or to `on_host`; a copy that needs both has `submit_and_wait`. These take
+functions, since Ctrl-C could part the two halves of a `with` block. Maps, `using`, exports and allocations
 outlast a call, and have functions of their own below.
 
 Invariants:
@@ -30,7 +31,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnl_mem import _os
-from dnnl_mem.drivers.base import Driver, Kind
+from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, MapError
 from dnnl_mem.runtime import graphs, ordering, undeclared
 from dnnl_mem.runtime.claims import Claim, Footprint
@@ -77,10 +78,21 @@ class After(Protocol):
     def wait(self) -> None: ...
 
 
+class _Passed:
+    def wait(self) -> None:
+        pass
+
+
+PASSED: After = _Passed()
+"""An `after` that has been waited for already."""
+
 Side = Elements | HostArray
 Step = Callable[[], object]
-_Call = tuple[int, Sequence[Side | Lease | SleepState]]
-"""The thread of a call in progress, and the memory that it uses or the pool that it allocates from."""
+_Call = tuple[int, Sequence[Side | Lease | SleepState], *tuple[object, ...]]
+"""The thread of a call in progress, and the memory that it uses or the pool that it allocates from.
+
+Calls are removed by equality, so one that may have an equal one within it ends with a new object.
+"""
 
 _calls: list[_Call] = []
 
@@ -171,13 +183,19 @@ def submit_if_private(
         _calls.remove(call)
 
 
-def submit_snapshot(
-    queue: Queue, dst: Elements, src: HostArray, staged: Lease, snapshot: Step, upload: Step
+def submit_staged(
+    queue: Queue, dst: Side, src: Side, after: After | None, staged: Lease, by_host: Step, by_device: Step
 ) -> None:
-    """Copy the array into staging with the first step, and `submit` the second, which uploads that."""
-    check_can_wait(queue, _blocking_copy(dst, src))
-    on_host(None, (src,), 0, None, snapshot)
-    keeping(queue, staged, dst.nbytes, submit, queue, (dst.lease,), lambda _: upload())
+    """Copy between a region and an array in two steps, through staging. Only an upload need not block."""
+    if isinstance(dst, HostArray):
+        submit_and_wait(queue, dst, src, after, copy=by_device, last=by_host, staged=staged)
+    elif after is not None:
+        # As a guest, the queue would follow the very work that the caller has vouched for.
+        submit_and_wait(queue, dst, src, after, first=by_host, copy=by_device, staged=staged)
+    else:
+        check_can_wait(queue, "copy from a host array")
+        on_host(None, (src,), 0, None, by_host)
+        keeping(queue, staged, dst.nbytes, submit, queue, (dst.lease,), lambda _: by_device())
 
 
 def submit_and_wait(
@@ -185,26 +203,30 @@ def submit_and_wait(
     dst: Side,
     src: Side,
     after: After | None,
-    first: Step | None,
+    first: Step | None = None,
     copy: Step | None = None,
     last: Step | None = None,
     staged: Lease | None = None,
 ) -> None:
     """Wait for the work on both sides except that on `queue`, and then take the steps of a blocking copy.
 
-    The `first` and the `last` are the host's. The `copy` is queued on `queue`, and waited for.
+    The `first` and the `last` are the host's, and may be all that there is. The `copy` is queued on `queue`,
+    and waited for. It may use the `staged` block.
     """
     sides, steps = (dst, src), (first, copy, last)
-    call = (get_ident(), sides)
+    call = (get_ident(), sides, object())
     try:
         _calls.append(call)
         if queue.is_captured():
-            queue.refuse_capture(_blocking_copy(dst, src))
+            queue.refuse_capture(_blocking_copy(sides))
         # An upload on the user's own stream follows no framework, whatever its size.
-        if dst.lease is not None or ordering.loans_in_use:
-            wait(dst, True, {queue}, after, queue.is_service or type(src) is not HostArray)
+        wait(dst, True, {queue}, after, queue.is_service or type(src) is not HostArray)
         wait(src, False, {queue}, after)
-        if isinstance(src, HostArray) or src.dense or not (checker := _driver_of(src.lease).checker):
+        if (
+            isinstance(src, HostArray)
+            or src.dense
+            or not (checker := src.lease.origin.context.driver.checker)
+        ):
             _take_steps(queue, sides, staged, *steps)
         else:
             # The copy may read the gaps too, which the user's program does not.
@@ -225,28 +247,19 @@ def on_host(
 
     It writes to the first `written` sides.
     """
-    call = (get_ident(), sides)
+    call = (get_ident(), sides, object())
     try:
         _calls.append(call)
-        if queue is not None and queue.is_captured():
-            queue.refuse_capture(_blocking_copy(*sides) if len(sides) == 2 else "wait for it")
-        done: set[object] = {queue}
-        for index, side in enumerate(sides):
-            wait(side, index < written, done, after)
-        if queue is not None:
-            queue.wait()
-        for index, side in enumerate(sides):
-            if not isinstance(side, HostArray):
-                touch(side, index < written)
+        _wait_for_all(queue, sides, written, after)
         return work(*args)
     finally:
         _calls.remove(call)
 
 
 def wait(side: Side, writing: bool, done: set[object], after: After | None, frameworks: bool = True) -> None:
-    """The wait of a call that is in progress, or of a map. It leaves out the queues in `done`, and adds."""
+    """Wait for a side's users, within a call or a map. It skips the queues in `done`, and adds the rest."""
     if isinstance(side, HostArray):
-        # No framework is followed for a plain array, whose order is as NumPy's users expect.
+        # A plain array may be a mapped one, whose order against a framework's work is the user's.
         if ordering.loans_in_use and side.array.size:
             low, high = np.lib.array_utils.byte_bounds(side.array)
             for queue in dict.fromkeys(ordering.borrowers(low, high - low)):
@@ -266,7 +279,7 @@ def wait(side: Side, writing: bool, done: set[object], after: After | None, fram
         _wait_for_users(lease, writing, done, frameworks)
 
 
-def touch(region: Elements, writing: bool) -> None:
+def _touch(region: Elements, writing: bool) -> None:
     """Tell a checker that the host is about to use the region in place, if it can."""
     origin = region.lease.origin
     if (checker := origin.context.driver.checker) is not None and origin.maps_directly and region.nbytes:
@@ -318,6 +331,19 @@ def on_private_queues(queues: Sequence[Queue], work: Callable[[], object], *owne
         for queue in queues:
             release(queue.is_idle, None)
         raise
+
+
+def _wait_for_all(queue: Queue | None, sides: Sequence[Side], written: int, after: After | None) -> None:
+    if queue is not None and queue.is_captured():
+        queue.refuse_capture(_blocking_copy(sides))
+    done: set[object] = {queue}
+    for index, side in enumerate(sides):
+        wait(side, index < written, done, after)
+    if queue is not None:
+        queue.wait()
+    for index, side in enumerate(sides):
+        if not isinstance(side, HostArray):
+            _touch(side, index < written)
 
 
 def _submit_in_order(queue: Queue, leases: Sequence[Lease], work: Callable[[], object]) -> None:
@@ -372,10 +398,11 @@ def _take_steps(
         last()
 
 
-def _blocking_copy(dst: Side, src: Side) -> str:
-    if isinstance(dst, HostArray):
-        return "copy between host arrays" if isinstance(src, HostArray) else "copy into a host array"
-    return "copy from a host array" if isinstance(src, HostArray) else "copy between engines"
+def _blocking_copy(sides: Sequence[Side]) -> str:
+    """The action to name when a capture refuses a call on these sides, of which the first is written."""
+    if any(isinstance(side, HostArray) for side in sides[1:]):
+        return "copy from a host array"
+    return "copy into a host array" if sides and isinstance(sides[0], HostArray) else "wait for it"
 
 
 def _wait_for_users(lease: Lease, writing: bool, done: set[object], frameworks: bool = True) -> None:
@@ -393,14 +420,10 @@ def _wait_for_users(lease: Lease, writing: bool, done: set[object], frameworks: 
 
 def _rely(lease: Lease, follower: int | None) -> None:
     """`users` leaves out the queues that a probe has seen finish, which a checker must count as followed."""
-    if (checker := _driver_of(lease).checker) is not None:
+    if (checker := lease.origin.context.driver.checker) is not None:
         checker.rely(lease.block.address, lease.block.nbytes, follower)
     if lease.origin.base is not None:
         _rely(lease.origin.base, follower)
-
-
-def _driver_of(lease: Lease) -> Driver:
-    return lease.origin.context.driver
 
 
 # Maps. An open map holds a claim, which refuses a sleep, so it need not be among the calls.
@@ -426,12 +449,14 @@ def open_map(claim: Claim, region: Elements, queue: Queue, mode: str) -> None:
 
 def wait_in_place(region: Elements, writing: bool, queue: Queue, after: After | None) -> None:
     """Block until the host may use mapped memory in place."""
-    if region.nbytes:
-        wait(region, writing, {queue}, after)
-        queue.wait()
-        touch(region, writing)
-    elif after is not None:
+    if after is not None:
         after.wait()
+    elif region.nbytes:
+        _wait_for_users(region.lease, writing, {queue})
+    if region.nbytes:
+        queue.wait()
+        if queue.context.driver.checker is not None:
+            _touch(region, writing)
 
 
 def wait_to_write_back(region: Elements, queue: Queue, after: After | None) -> None:
@@ -509,7 +534,7 @@ def declare_all(queue: Queue, leases: Sequence[Lease]) -> None:
 @contextlib.contextmanager
 def using(queue: Queue, leases: Sequence[Lease]) -> Iterator[int]:
     """A block in which foreign kernels on the queue write to the leases."""
-    call = (get_ident(), leases)
+    call = (get_ident(), leases, object())
     try:
         _calls.append(call)
         handle, captured, plain = queue.expose(), queue.is_captured(), True
@@ -555,7 +580,7 @@ def order_after_users(follower: Queue, lease: Lease) -> None:
 
 def hand_to_native(follower: int, lease: Lease) -> bool:
     """The same for a native queue that is valid only during the call. Say if a graph has taken the lease."""
-    driver, declared = _driver_of(lease), ordering.users(lease)
+    driver, declared = lease.origin.context.driver, ordering.users(lease)
     for user in declared:
         user.precede(follower, driver)
     undeclared.order(follower, driver, lease, declared)
@@ -606,11 +631,7 @@ def zero(queue: Queue, lease: Lease, address: int, nbytes: int) -> None:
 
 def let_calls_finish(pool: SleepState) -> None:
     """Block until the calls that have begun on the pool have ended. A sleep would refuse their next step."""
-    begun = [call for call in _calls.copy() if _uses(call, pool)]
-    if any(thread == get_ident() for thread, _ in begun):
-        raise InvalidArgumentError(
-            f"{pool.name} cannot sleep in the middle of a call that uses it; sleep once that has returned"
-        )
+    begun = _calls_on(pool)
     while begun := [call for call in begun if any(call is each for each in _calls.copy())]:
         time.sleep(_POLL_SECONDS)
 
@@ -626,7 +647,8 @@ def fall_asleep(pool: SleepState, mark_asleep: Callable[[], object]) -> None:
                     "unmap that first"
                 )
         mark_asleep()
-    let_calls_finish(pool)
+    while _calls_on(pool):
+        time.sleep(_POLL_SECONDS)
 
 
 def wait_until_idle(leases: Iterable[Lease], queues: Iterable[Queue]) -> None:
@@ -640,7 +662,7 @@ def wait_until_idle(leases: Iterable[Lease], queues: Iterable[Queue]) -> None:
 
 
 def note_woken(queue: Queue, ranges: Iterable[tuple[int, int]]) -> None:
-    """A checker would take the new pages for unused, and not poison a block that later lies there."""
+    """Tell a checker that the ranges hold data again, so that it poisons the next block that lies there."""
     if (checker := queue.context.driver.checker) is not None:
         for address, nbytes in ranges:
             checker.lease(address, nbytes, lambda: None, queue.handle)
@@ -650,12 +672,17 @@ def held_by_graphs() -> list[Lease]:
     return [each for kept in graphs.kept() if isinstance(kept, Lease) for each in with_bases(kept)]
 
 
-def _uses(call: _Call, pool: SleepState) -> bool:
-    for each in call[1]:
-        lease = each if isinstance(each, Lease | SleepState) else each.lease
-        if (lease.origin.sleep if isinstance(lease, Lease) else lease) is pool:
-            return True
-    return False
+def _calls_on(pool: SleepState) -> list[_Call]:
+    def is_in_pool(used: Side | Lease | SleepState) -> bool:
+        found = used if isinstance(used, Lease | SleepState) else used.lease
+        return (found.origin.sleep if isinstance(found, Lease) else found) is pool
+
+    calls = [call for call in _calls.copy() if any(map(is_in_pool, call[1]))]
+    if any(call[0] == get_ident() for call in calls):
+        raise InvalidArgumentError(
+            f"{pool.name} cannot sleep in the middle of a call that uses it; sleep once that has returned"
+        )
+    return calls
 
 
 def _forget_other_threads() -> None:

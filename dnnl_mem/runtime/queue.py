@@ -344,6 +344,7 @@ class Queues:
 
 
 def _forget_handle(handle: int) -> None:
+    # If this races with the borrowing of that handle, exports to it only take the slower way of a stranger's.
     if not any(_by_handle.get(handle, ())):
         _by_handle.pop(handle, None)
 

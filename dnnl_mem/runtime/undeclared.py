@@ -52,10 +52,11 @@ class _Point:
     def __init__(self, queue: Queue) -> None:
         self._backlog, self._fence = queue.backlog, Fence(queue.backlog)
 
-    def try_wait(self) -> None:
+    def try_wait(self) -> bool:
         while not self._backlog.context.driver.synchronize_event(self._fence.handle, WAIT_SLICE_SECONDS):
             pass
         self._backlog.advance(self._fence.ticket)
+        return True
 
     def lead(self, follower: int, driver: Driver) -> None:
         if driver is not self._backlog.context.driver:
@@ -185,9 +186,7 @@ def leaders(lease: Lease, writing: bool) -> tuple[_Leader, ...]:
 def wait(lease: Lease, writing: bool, done: set[object]) -> None:
     """Block until that work has ended, except on the queues in `done`, and add the others to those."""
     for leader in leaders(lease, writing):
-        if leader not in done:
-            if not leader.is_quiet():
-                leader.try_wait()
+        if leader not in done and (leader.is_quiet() or leader.try_wait()):
             done.add(leader)
 
 

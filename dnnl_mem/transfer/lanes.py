@@ -257,6 +257,7 @@ class Lanes:
         self._queues, self._results, self._report = (), SimpleQueue(), bool
         self._buffers = self._senders = self._next_queue = iter(())
         self._in_flight.clear()
+        self._lanes, self._idle = [], []
 
 
 def _take(pop: Callable[[], Chunk]) -> Chunk | None:

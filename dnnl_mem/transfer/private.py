@@ -1,13 +1,13 @@
 """The commonest copies by the shortest way: between views, or a view and a small array, of private memory.
 
 Each function does just what the router would, and returns `False`, with nothing done, if the copy is not of
-that plain kind. The router's layers cost as much as such a copy does.
+that plain kind. A small copy takes as long to pass through the router as to reach the device.
 """
 
 from __future__ import annotations
 
 from dnnl_mem._os import move_keeping_gil
-from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers.base import Direction, Driver
 from dnnl_mem.layout import host, walks
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
@@ -34,12 +34,7 @@ def copy(queue: Queue, dst: Region, src: Region) -> bool:
         return access.submit_if_private(
             queue, (to, source), driver.copy, dst.address, src.address, dst.nbytes, direction
         )
-    walk, dst_shift, src_shift = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, src.strides)
-    if (kernel := driver.strided_kernel) is None or not (walk.shape and kernel.is_ready()):
-        return False
-    return access.submit_if_private(
-        queue, (to, source), kernel.copy, dst.address + dst_shift, src.address + src_shift, walk
-    )
+    return access.submit_if_private(queue, (to, source), _by_kernel, driver, dst, src)
 
 
 def move(queue: Queue, staging: Staging, region: Region, array: Array, up: bool) -> bool:
@@ -54,6 +49,14 @@ def move(queue: Queue, staging: Staging, region: Region, array: Array, up: bool)
         return False
     work = _upload if up else _download
     return access.submit_if_private(queue, (region.lease,), work, queue, staging, region, address)
+
+
+def _by_kernel(stream: int, driver: Driver, dst: Region, src: Region) -> bool:
+    walk, dst_shift, src_shift = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, src.strides)
+    if (kernel := driver.strided_kernel) is None or not (walk.shape and kernel.is_ready()):
+        return False
+    kernel.copy(stream, dst.address + dst_shift, src.address + src_shift, walk)
+    return True
 
 
 def _upload(stream: int, queue: Queue, staging: Staging, dst: Region, address: int) -> bool:

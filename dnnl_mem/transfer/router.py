@@ -159,8 +159,10 @@ class Router:
         dst, src = (region, side) if up else (side, region)
         overlaps = origin.host_accessible and not origin.maps_directly and share_bytes(region.ghost(), array)
         whole = region.dense or (region.rows is not None and self.packs(region))
-        if not nbytes:
+        if not nbytes and after is None:
             access.check_can_wait(queue, "copy to or from a host array")
+        elif not nbytes:
+            access.submit_and_wait(queue, dst, src, after)
         elif origin.maps_directly:
             access.on_host(queue, (dst, src), 1, after, _assign, dst, src)
         elif whole and not overlaps and _is_image(array, region):
@@ -169,7 +171,9 @@ class Router:
                 image = staged.block.address
                 ends = (image, side.address) if up else (side.address, image)
                 on_device = partial(self.queue_packed, queue, region, image, up)
-                _through(staged, queue, dst, src, after, partial(host.move, *ends, nbytes), on_device)
+                access.submit_staged(
+                    queue, dst, src, after, staged, partial(host.move, *ends, nbytes), on_device
+                )
             elif nbytes > _SCHEDULED_ABOVE and region.dense:
                 access.submit_and_wait(
                     queue, dst, src, after, partial(self._schedule, queue, region, array, up)
@@ -177,7 +181,7 @@ class Router:
             else:
                 # With pageable memory the driver may block, out of Ctrl-C's reach, so the queue ends first.
                 pageable = partial(self.queue_packed, queue, region, side.address, up, False)
-                access.submit_and_wait(queue, dst, src, after, queue.wait, pageable)
+                access.submit_and_wait(queue, dst, src, after, first=queue.wait, copy=pageable)
         elif overlaps or (whole and (region.rows is not None or array.size == 1)):
             self._move_through_image(queue, region, array, up, after)
         elif region.rows is not None:
@@ -187,7 +191,7 @@ class Router:
             for at in range(len(array)):
                 self.move(queue, region.index(at), array[at, ...], up, after)
         elif nbytes <= _STAGED_BYTES and (steps := self._one_chunk(queue, region, array, up)) is not None:
-            _through(steps[0], queue, dst, src, after, *steps[1:])
+            access.submit_staged(queue, dst, src, after, *steps)
         else:
             access.submit_and_wait(queue, dst, src, after, partial(self._schedule, queue, region, array, up))
 
@@ -230,8 +234,8 @@ class Router:
         table = region.like(ghost)
         if not _row_walk(table).shape:
             self.move(queue, table.select(picked), array, up, after)
-        elif (
-            not up and table.span()[2] <= min(_BOUNCE_BYTES, len(picked) * strided.CALL_BYTES) >= table.nbytes
+        elif not up and max(table.span()[2], table.nbytes) <= min(
+            _BOUNCE_BYTES, len(picked) * strided.CALL_BYTES
         ):
             whole = new_array(table.shape, table.dtype)
 
@@ -273,7 +277,8 @@ class Router:
                 dst.nbytes,
                 Direction.DEVICE_TO_DEVICE,
             )
-            access.submit_and_wait(queue, dst, src, None, None, on_device)
+            access.check_can_wait(queue, "copy between engines")
+            access.submit_and_wait(queue, dst, src, None, copy=on_device)
             return
         for each in (dst_queue, src_queue):
             access.check_can_wait(each, "make a copy that has to pass through the host")
@@ -311,18 +316,6 @@ def _assign(dst: Side, src: Side) -> None:
         # NumPy itself gets `a[::2] = a[:5]` wrong.
         values = reclaiming(values.copy)
     table[... if picked is None else picked] = values
-
-
-def _through(
-    staged: Lease, queue: Queue, dst: Side, src: Side, after: After | None, on_host: Step, on_device: Step
-) -> None:
-    """Move through a staging block. A queue that skips the region's users cannot be left with the upload."""
-    if isinstance(dst, HostArray) or isinstance(src, Region):
-        access.submit_and_wait(queue, dst, src, after, None, on_device, on_host, staged)
-    elif after is None:
-        access.submit_snapshot(queue, dst, src, staged, on_host, on_device)
-    else:
-        access.submit_and_wait(queue, dst, src, after, on_host, on_device, None, staged)
 
 
 def _bounces(dst: Region, src: Region) -> Iterator[tuple[Region, Array, Region]]:

@@ -81,8 +81,12 @@ class Scheduler:
         if (processors := len(os.sched_getaffinity(0))) < width and not from_disk():
             width = processors if processors > 1 else 0
         width = 0 if in_order else max(width, contended)
+        count = max(2, budget // size)
+        if in_order and self._staging is None:
+            # Nothing overlaps here, and a tensor that has to be permuted costs less in larger parts.
+            step, size, count = budget, budget, 1
         queues = [] if direction is None else self._borrow_queues()
-        buffers = _Buffers(self._staging if queues else None, size, max(2, budget // size))
+        buffers = _Buffers(self._staging if queues else None, size, count)
         workers = self._workers
         senders = workers.senders()
         try:
@@ -141,9 +145,17 @@ class _Buffers:
         self.owners.append(lease)
         return lease.block.address
 
-    def _keep(self, buffer: Array) -> int:
-        self.owners.append(buffer)
-        return address_of(buffer)
+    def _keep(self, pages: Array) -> int:
+        address = _Address(address_of(pages))
+        address.pages = pages
+        self.owners.append(address)
+        return address
+
+
+class _Address(int):
+    """The address of a pageable buffer, which lasts as long as this does."""
+
+    pages: Array
 
 
 def running_total(progress: Callable[[int, int], object] | None, total: int) -> Callable[[int], None]:

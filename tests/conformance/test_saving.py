@@ -24,7 +24,10 @@ def file(tmp_path):
 
 @pytest.fixture
 def small_windows():
-    with small_thresholds(), mock.patch.object(scheduler, "_SHORT_RUN_CHUNK", 16 * KIB):
+    with (
+        small_thresholds(),
+        mock.patch.multiple(scheduler, _SHORT_RUN_CHUNK=16 * KIB, _BYTES_WITHOUT_ENGINE=16 * KIB),
+    ):
         yield
 
 
