@@ -5,7 +5,9 @@ Invariants:
 - The gate refuses the pool's memory from the first step of `sleep` to the last step of `wake`.
 - `pool.kept` is `None` while the blocks' bytes are in their own memory. Once it is set, that memory may be
   in any state, and the bytes are in each block's `saved`, or were not wanted.
-- So wherever either call stops, and even if its undoing stops too, a later `wake` loses nothing.
+- Unmapped pages keep their bytes until they are destroyed, so a sleep can be undone until then.
+- Each step may be repeated. So wherever either call stops, even in its undoing, a later `wake` loses nothing.
+- Memory that the system pages on demand is never unmapped. Its bytes stay in place, or are discarded.
 - A sleep that does not keep the blocks still saves what is `always_kept` of each, on every engine. A wake
   puts that back last, over the zeros of `zero_init`.
 """
@@ -26,6 +28,8 @@ from dnnl_mem.drivers.base import HUGE_PAGE, Direction
 from dnnl_mem.errors import Error, InvalidArgumentError
 from dnnl_mem.layout import host
 from dnnl_mem.pool.arena import round_up
+from dnnl_mem.pool.page_table import PageTable
+from dnnl_mem.pool.pool_heap import PoolHeap
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.pool.state import PoolState
 from dnnl_mem.runtime import access
@@ -64,35 +68,37 @@ def _sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
                     core.unknown_queues.wait()
                 core.pools.trim(pool.heaps)
             for heap in pool.device_heaps():
-                heap.shut()
+                heap.begin_sleep()
             if core is not None:
                 _make_room(pool, keep)
                 _move(core, pool, _DOWN)
             pool.kept = keep
-            for heap in pool.device_heaps():
-                heap.unmap()
+            for heap, table in _page_tables(pool):
+                heap.change(table.unmap_all)
         except BaseException:
             _undo_sleep(core, pool)
             raise
     else:
-        _vacate(core, pool)
-    _give_up(pool)
-    return sum(heap.held_bytes() for heap in pool.device_heaps())
+        _drop_pages(core, pool)
+    _release_memory(pool)
+    if pool.context.driver.demand_paging:
+        return 0
+    return sum(heap.placement.reserved for heap in pool.device_heaps())
 
 
 def _wake(core: Core | None, pool: PoolState) -> None:
     if pool.kept is not None and core is not None:
         try:
             needed = sum(lease.block.nbytes for lease in _leases(pool))
-            core.pools.insist(pool, pool.device_kind, needed, partial(_occupy, core, pool))
+            core.pools.insist(pool, pool.device_kind, needed, partial(_map_new_pages, core, pool))
             access.note_woken(core.service, _written_ranges(pool))
             if pool.settings.zero_init and not pool.kept:
                 _zero(core, pool)
             _move(core, pool, _UP)
         except BaseException:
-            _vacate_quietly(core, pool)
+            _drop_pages_quietly(core, pool)
             raise
-    _open(pool)
+    _mark_awake(pool)
 
 
 def _mark_asleep(pool: PoolState) -> None:
@@ -112,48 +118,69 @@ def _mark_asleep(pool: PoolState) -> None:
 
 def _undo_sleep(core: Core | None, pool: PoolState) -> None:
     try:
-        for heap in pool.device_heaps():
-            heap.map_back()
+        for heap, table in _page_tables(pool):
+            if table.loose:
+                heap.change(table.map_back)
     except Error:
-        _vacate_quietly(core, pool)
+        _drop_pages_quietly(core, pool)
     else:
-        _open(pool)
+        _mark_awake(pool)
 
 
-def _open(pool: PoolState) -> None:
+def _mark_awake(pool: PoolState) -> None:
     pool.kept = None
     for heap in pool.device_heaps():
-        heap.reopen()
+        heap.end_sleep()
     pool.ledger.count_again(pool.device_kind)
     pool.sleep.asleep = False
 
 
-def _give_up(pool: PoolState) -> None:
+def _release_memory(pool: PoolState) -> None:
+    """Destroy the unmapped pages; or discard what is paged on demand, except for blocks that are kept."""
+    for heap, table in _page_tables(pool):
+        heap.change(table.destroy_loose)
     for heap in pool.device_heaps():
-        heap.give_up(bool(pool.kept))
+        if pool.context.driver.demand_paging:
+            kept = sorted((block.address, block.size) for block, _ in heap.all_blocks()) if pool.kept else []
+            heap.change(partial(heap.placement.discard_all_but, kept))
+        heap.collect(None)
     if pool.context.driver.demand_paging:
         pool.ledger.set_aside(pool.device_kind)
 
 
-def _vacate(core: Core | None, pool: PoolState) -> None:
-    """Give back whatever memory an earlier attempt to sleep or wake has left."""
-    if core is not None and any(heap.has_pages() for heap in pool.device_heaps()):
+def _drop_pages(core: Core | None, pool: PoolState) -> None:
+    """Give back the pages that an earlier attempt to sleep or wake has left."""
+    if core is not None and any(table.mapped or table.loose for _, table in _page_tables(pool)):
         core.pools.wait_for_kept()
-        for heap in pool.device_heaps():
-            heap.unmap()
-        _give_up(pool)
+        for heap, table in _page_tables(pool):
+            heap.change(table.unmap_all)
+        _release_memory(pool)
 
 
-def _vacate_quietly(core: Core | None, pool: PoolState) -> None:
+def _drop_pages_quietly(core: Core | None, pool: PoolState) -> None:
     # If the driver refuses this too, the next attempt gives the pages back.
     with contextlib.suppress(Error):
-        _vacate(core, pool)
+        _drop_pages(core, pool)
 
 
-def _occupy(core: Core, pool: PoolState) -> None:
-    _vacate(core, pool)
-    for heap in pool.device_heaps():
-        heap.occupy()
+def _map_new_pages(core: Core, pool: PoolState) -> None:
+    def cover(heap: PoolHeap, table: PageTable) -> None:
+        ranges = [(block.address, _paged_size(heap, block)) for block, _ in heap.all_blocks()]
+        table.cover(sorted(each for each in ranges if each[1]))
+
+    _drop_pages(core, pool)
+    for heap, table in _page_tables(pool):
+        heap.change(partial(cover, heap, table))
+
+
+def _page_tables(pool: PoolState) -> list[tuple[PoolHeap, PageTable]]:
+    """The heaps whose pages are unmapped while the pool sleeps, each with its table."""
+    heaps = [] if pool.context.driver.demand_paging else pool.device_heaps()
+    return [(heap, table) for heap in heaps if (table := heap.placement.table) is not None]
+
+
+def _paged_size(heap: PoolHeap, block: Block) -> int:
+    return heap.placement.paged_size(block.nbytes, block.size, block.size_class)
 
 
 def _written_ranges(pool: PoolState) -> Iterator[tuple[int, int]]:
@@ -168,7 +195,9 @@ def _leases(pool: PoolState) -> list[Lease]:
 
 def _paged_leases(pool: PoolState) -> list[Lease]:
     """Those whose bytes go with the pages, from the lowest address."""
-    leases = (each for heap in pool.device_heaps() for each in heap.leases() if heap.loses_bytes(each.block))
+    leases = (
+        each for heap, _ in _page_tables(pool) for each in heap.leases() if _paged_size(heap, each.block)
+    )
     return sorted(leases, key=lambda lease: lease.block.address)
 
 

@@ -9,11 +9,9 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.pool.arena import round_up
-from dnnl_mem.pool.heap import Heap, Usage
+from dnnl_mem.pool.heap import Usage
 from dnnl_mem.pool.ledger import NeverFitsError
 from dnnl_mem.pool.page_table import Page, PageTable
 from dnnl_mem.pool.placement import Place, Placement
@@ -23,7 +21,7 @@ from dnnl_mem.pool.segments import DEDICATED
 from dnnl_mem.runtime.lease import Block
 
 
-class _Reservations(Placement):
+class Reservations(Placement):
     """Places each block in a reservation, which is freed with it."""
 
     table: PageTable
@@ -37,7 +35,10 @@ class _Reservations(Placement):
     def reserved(self) -> int:
         return self.table.reserved
 
-    def extents(self) -> list[tuple[int, int]]:
+    def paged_size(self, nbytes: int, size: int, size_class: int) -> int:
+        return round_up(nbytes, self.table.memory.page_size)
+
+    def _extents(self) -> list[tuple[int, int]]:
         return list(self.table.reservations.items())
 
     def dedicate(self, size: int, alignment: int) -> Place:
@@ -52,14 +53,14 @@ class _Reservations(Placement):
     def release_idle(self, defer: Defer) -> None:
         table = self.table
         # Half-way into sleep a reservation's pages have gaps, and the loose ones may yet be mapped back.
-        while self._idle and not (self.vacant and table.loose):
+        while self._idle and not (self.asleep and table.loose):
             start = self._idle.pop()
             pages: list[Page] = []
             at, end = start, start + table.reservations[start]
             while at < end and (page := table.mapped.get(at)):
                 pages.append(page)
                 at += page.size
-            table.release(pages, defer, _nothing, [start])
+            table.release(pages, defer, lambda: None, [start])
 
     def rebuild(self, used: list[tuple[int, int]]) -> None:
         self._idle = self.table.reservations.keys() - {address for address, _ in used}
@@ -68,13 +69,11 @@ class _Reservations(Placement):
 class GrowingHeap(PoolHeap):
     """A pool's growable blocks. `allocate` takes the size to reserve, and gives a block with no memory."""
 
-    def __init__(self, provider: Provider, memory: VirtualMemory, siblings: Iterable[Heap]) -> None:
-        self._reservations = _Reservations(provider, memory)
-        super().__init__(provider, UNPOOLED, siblings, self._reservations)
+    placement: Reservations
 
     def back(self, block: Block, nbytes: int) -> None:
         """Map the pages that the block lacks in order to have `nbytes`. The caller then sets its size."""
-        table = self._reservations.table
+        table = self.placement.table
         unit, end = table.memory.page_size, block.address + nbytes
         if end > block.address + block.size:
             raise NeverFitsError(f"the device has {block.size} bytes at most")
@@ -93,15 +92,8 @@ class GrowingHeap(PoolHeap):
         # Blocks that were dropped meanwhile could not be freed.
         self.collect(None)
 
-    def _paged_size(self, block: Block) -> int:
-        return round_up(block.nbytes, self._reservations.table.memory.page_size)
-
     def _usage(self) -> Usage:
         self._free_passed()
         return Usage(
             requested=sum(block.nbytes for block, _ in self._blocks.values()), blocks=len(self._blocks)
         )
-
-
-def _nothing() -> None:
-    pass

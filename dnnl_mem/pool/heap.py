@@ -71,14 +71,13 @@ class Heap:
     ) -> None:
         self.provider = provider
         self.context, self.kind = provider.context, provider.kind
+        # It leases no more, and keeps no free memory. Any thread may set this at any moment, without the lock.
         self.retired = False
-        # `retired` is set without the lock. This follows it between changes, so an allocation sees one state.
-        self._draining = False
         self._policy = policy
         self._siblings = siblings
         self._padding = provider.context.driver.traits.tail_padding + GRANULE - 1
-        self._placement = placement or Placement(provider, policy)
-        self._reuse = Reuse(self.context, self._placement)
+        self.placement = placement or Placement(provider, policy)
+        self._reuse = Reuse(self.context, self.placement)
         # By address, each block and the cache of the queue that it was allocated on.
         self._blocks: dict[int, tuple[Block, Cache]] = {}
         # Their addresses in order, kept only once `find` has needed them.
@@ -102,23 +101,28 @@ class Heap:
     def allocate(self, origin: Origin, cache: Cache, nbytes: int, alignment: int) -> Lease | None:
         """Lease a block. `None` means that this heap or cache has closed, or is busy further up the stack."""
         with self._lock:
-            if self._busy or self.retired or cache.closed:
+            if self._busy or self.retired or cache.closed or self.placement.asleep:
                 return None
             try:
                 self._busy = True
                 reuse, size, place = self._reuse, (nbytes + self._padding) & -GRANULE, None
                 if self._dirty or self._acts_on_free or reuse.reuse_after or cache is not reuse.owner:
-                    self._begin(cache)
+                    self._begin()
+                    self._settle(cache)
+                    if self.retired:
+                        # `_settle` may have seen that too, and freed blocks that queues are still using.
+                        self._dirty = False
+                        return None
                     reuse.wait_before_reuse()
                 else:
                     # Inlined for speed: a queue that owns a heap which keeps everything.
                     self._dirty = True
                     if cache.returned:
-                        self._collect_own(cache)
+                        self._collect(cache)
                     if nbytes <= _LARGEST_SPARE and (lease := self._take_spare(origin, nbytes, alignment)):
                         self._dirty = False
                         return lease
-                    place = self._placement.take_first_choice(size, alignment, reuse.is_idle)
+                    place = self.placement.take_first_choice(size, alignment, reuse.is_idle)
                 address, size_class = place or self._place(cache, nbytes, size, alignment)
                 block = Block(address, nbytes, size, size_class)
                 if self._acts_on_free or self.retired or cache.closed:
@@ -162,7 +166,7 @@ class Heap:
     def contains(self, address: int) -> bool:
         """Whether the address lies in this heap's memory, leased or free."""
         with self._lock:
-            return self._placement.contains(address, intact=not self._dirty)
+            return self.placement.contains(address, intact=not self._dirty)
 
     def blocks(self) -> list[tuple[Block, Cache]]:
         """The blocks that are leased or parked."""
@@ -178,14 +182,14 @@ class Heap:
 
     def idle_bytes(self) -> int:
         """Memory that holds no block and could go back to the driver. Never waits for the lock."""
-        return if_free(self._lock, lambda: self._placement.idle_bytes) or 0
+        return if_free(self._lock, lambda: self.placement.idle_bytes) or 0
 
     def trim(self) -> None:
         """Wait for the parked and cached blocks, without the lock, then start freeing all idle memory."""
         reuse = self._reuse
 
         def parked() -> dict[Block, list[Queue]]:
-            self._collect_all()
+            self._settle_all()
             return {block: busy_guests(block) for block in self._parked}
 
         def harvest() -> list[Queue]:
@@ -198,7 +202,7 @@ class Heap:
 
         def release_idle() -> list[Queue]:
             harvest()
-            self._placement.release_idle(reuse.defer)
+            self.placement.release_idle(reuse.defer)
             self._peak = self._carved
             return list(reuse.reuse_after)
 
@@ -209,7 +213,8 @@ class Heap:
         for step in (harvest, harvest, release_idle):
             for queue in self._locked(step) or ():
                 queue.try_wait()
-        self._locked(self._tidy)
+        self._locked(reuse.forget_passed)
+        self._locked(self._settle_all)
 
     def retire(self, only: Cache | None = None) -> None:
         """Stop caching for one queue, whose memory the others adopt; or for all. Finalizers may call this."""
@@ -218,15 +223,19 @@ class Heap:
         else:
             only.closed = True
         if only is None or only.blocks:
-            for block, cache in self.all_blocks():
-                if (only is None or cache is only) and (lease := block.watch()) is not None:
-                    block.on_drop = self._on_drop_collect(block, cache)
-                    block.watch = ref(lease, block.on_drop)
+            self._collect_when_dropped(only)
         self.collect(only)
 
     def collect(self, cache: Cache | None) -> None:
         """Act on the dropped blocks of one cache, or of all. If someone holds the lock, a later call does."""
-        if_free(self._lock, partial(self._locked, self._collect_all if cache is None else _nothing, cache))
+        settle = self._settle_all if cache is None else partial(self._settle, cache)
+        if_free(self._lock, partial(self._locked, settle))
+
+    def _collect_when_dropped(self, only: Cache | None) -> None:
+        for block, cache in self.all_blocks():
+            if (only is None or cache is only) and (lease := block.watch()) is not None:
+                block.on_drop = self._on_drop_collect(block, cache)
+                block.watch = ref(lease, block.on_drop)
 
     def _on_drop_collect(self, block: Block, cache: Cache) -> Callable[[object], object]:
         """A callback that returns the block in C, where Ctrl-C cannot lose it, and then calls `collect`."""
@@ -235,49 +244,37 @@ class Heap:
             next, zip(returning, iter(partial(_collect, ref(self), ref(cache)), True), strict=False)
         )
 
-    def _locked(self, action: Callable[[], T], cache: Cache | None = None) -> T | None:
+    def _locked(self, action: Callable[[], T]) -> T | None:
         with self._lock:
             if self._busy:
                 return None
             try:
-                self._busy, self._draining = True, self.retired
-                self._begin(cache)
+                self._busy = True
+                self._begin()
                 result = action()
                 self._dirty = False
                 return result
             finally:
                 self._busy = False
 
-    def _begin(self, cache: Cache | None) -> None:
-        """Start a change: repair an interrupted one, then collect the blocks that a queue has dropped."""
+    def _begin(self) -> None:
+        """Start a change. If the last one was interrupted, repair that first."""
         if self._dirty:
             self._rebuild()
         self._dirty = True
         if self._spares:
             self._free_spares()
-        if cache is not None:
-            if cache.returned:
-                self._collect(cache)
-            if self._draining or self._acts_on_free or cache.closed:
-                self._give_back(cache)
 
     def _collect(self, cache: Cache) -> None:
+        """Free or park the blocks that a queue has dropped. The commonest `_free` is inlined for speed."""
+        is_primary = cache is self._reuse.owner
         try:
             for block, _ in cache.pop_returned:
-                self._parked[block] = cache
-                self._free_unless_busy(block, cache)
-                if not cache.returned:
-                    break
-        except KeyError:
-            pass
-
-    def _collect_own(self, cache: Cache) -> None:
-        """`_collect` for the queue that owns the heap, with the common case of `_free` inlined for speed."""
-        try:
-            for block, _ in cache.pop_returned:
-                if not block.reusable_for or block.guests is not None:
+                if not (is_primary and block.reusable_for) or block.guests is not None:
                     self._parked[block] = cache
-                    self._free_unless_busy(block, cache)
+                    is_unused = block.guests is None and block.undeclared is None
+                    if is_unused or not end_use(block, cache.queue) or block.size_class == DEDICATED:
+                        self._free(block, cache)
                 elif block.nbytes in self._spares:
                     self._parked[block] = cache
                     self._carved -= block.size
@@ -290,16 +287,11 @@ class Heap:
                     self._requested -= block.nbytes
                     self._carved -= block.size
                     block.on_drop = None
-                    self._placement.give(block.address, block.size, block.size_class)
+                    self.placement.give(block.address, block.size, block.size_class)
                 if not cache.returned:
                     break
         except KeyError:
             pass
-
-    def _free_unless_busy(self, block: Block, cache: Cache) -> None:
-        is_unused = block.guests is None and block.undeclared is None
-        if is_unused or not end_use(block, cache.queue) or block.size_class == DEDICATED:
-            self._free(block, cache)
 
     def _free_spares(self) -> None:
         while self._spares:
@@ -307,34 +299,30 @@ class Heap:
                 self._carved += block.size
                 self._free(block, self._parked[block])
 
-    def _collect_all(self) -> None:
+    def _settle_all(self) -> None:
         for cache in self._reuse.caches.copy():
-            if cache.returned:
-                self._collect(cache)
-            if self._draining or self._acts_on_free or cache.closed:
-                self._give_back(cache)
+            self._settle(cache)
 
-    def _tidy(self) -> None:
-        self._reuse.forget_passed()
-        self._collect_all()
-
-    def _give_back(self, cache: Cache) -> None:
-        """For a heap that keeps less than all that is freed, and for a cache that has closed."""
+    def _settle(self, cache: Cache) -> None:
+        """Collect the blocks that a queue has dropped, and give back whatever the heap may not keep."""
         reuse = self._reuse
-        if self._draining:
+        if cache.returned:
+            self._collect(cache)
+        if self.retired or self.placement.asleep:
             for block, home in self._parked.copy().items():
+                _release_after(reuse, block, home)
                 self._free(block, home)
             reuse.pool_all()
-            self._placement.release_idle(reuse.defer)
-            return
-        # A finalizer cannot raise. What a driver call leaves undone here waits for the next allocation.
-        with contextlib.suppress(Error):
-            if self._acts_on_free:
-                self._enforce(cache)
-            if cache.closed:
-                reuse.let_go(cache)
-                if cache.has_ranges() and cache.queue is not None:
-                    cleanup.after(self.context, [cache.queue], partial(_collect, ref(self), ref(cache)))
+            self.placement.release_idle(reuse.defer)
+        elif self._acts_on_free or cache.closed:
+            # A finalizer cannot raise. What a driver call leaves undone here waits for the next allocation.
+            with contextlib.suppress(Error):
+                if self._acts_on_free:
+                    self._enforce(cache)
+                if cache.closed:
+                    reuse.let_go(cache)
+                    if cache.has_ranges() and cache.queue is not None:
+                        cleanup.after(self.context, [cache.queue], partial(_collect, ref(self), ref(cache)))
 
     def _enforce(self, cache: Cache) -> None:
         reuse, allowed = self._reuse, math.inf
@@ -342,13 +330,12 @@ class Heap:
             allowed = max(0, cap - sum(heap.idle_bytes() for heap in self._siblings if heap is not self))
         if cache.has_ranges():
             reuse.own(cache)
-        self._placement.enforce(allowed, reuse.defer)
+        self.placement.enforce(allowed, reuse.defer)
         reuse.release_after.clear()
 
     def _free(self, block: Block, cache: Cache) -> None:
         address, size, size_class = block.address, block.size, block.size_class
-        leaving = self._draining or size_class == DEDICATED
-        if leaving:
+        if size_class == DEDICATED:
             _release_after(self._reuse, block, cache)
         del self._blocks[address]
         if self._starts is not None:
@@ -356,10 +343,10 @@ class Heap:
         cache.blocks -= 1
         self._requested -= block.nbytes
         self._carved -= size
-        if cache is not self._reuse.owner and not leaving:
-            cache.give(self._placement, address, size, size_class)
+        if cache is not self._reuse.owner and size_class != DEDICATED:
+            cache.give(self.placement, address, size, size_class)
         else:
-            self._placement.give(address, size, size_class)
+            self.placement.give(address, size, size_class)
         del self._parked[block]
         block.on_drop = block.guests = None
         block.saved = ()
@@ -387,13 +374,13 @@ class Heap:
         limit = self._policy.max_poolable
         if limit is not None and nbytes > limit:
             backlog.reap()
-            return self._placement.dedicate(size, alignment)
+            return self.placement.dedicate(size, alignment)
         return self._reuse.take(cache, size, alignment) or self._find(cache, size, alignment)
 
     def _find(self, cache: Cache, size: int, alignment: int) -> Place:
         """Nothing fits at once. Try the parked blocks, other queues' memory, and then the driver's."""
         backlog.reap()
-        reuse, placement = self._reuse, self._placement
+        reuse, placement = self._reuse, self.placement
         if self._parked:
             pending = sum(block.size for block, home in self._parked.items() if home is cache)
             crowded = cache.queue is not None and pending > max(_PARKED_FLOOR, self._peak // _PARKED_SHARE)
@@ -446,19 +433,20 @@ class Heap:
 
     def _free_passed(self) -> None:
         """For reports. A declared use has no ticket to pass, so only its queue can say that it has ended."""
-        self._collect_all()
+        self._settle_all()
         with contextlib.suppress(DeviceLostError):
             self._unpark()
 
     def _usage(self) -> Usage:
         self._free_passed()
+        placement = self.placement
         cached = [size for cache in self._reuse.caches.copy() for _, size, _ in cache.ranges()]
         return Usage(
             requested=self._requested - sum(block.nbytes for block in self._parked),
             blocks=len(self._blocks) - len(self._parked),
             pending=sum(block.size for block in self._parked),
-            cached=self._placement.reserved - self._carved,
-            largest_free=max([self._placement.largest_free, *cached]),
+            cached=0 if placement.asleep else placement.reserved - self._carved,
+            largest_free=0 if placement.asleep else max([placement.largest_free, *cached]),
         )
 
     def _rebuild(self) -> None:
@@ -481,10 +469,6 @@ class Heap:
 
     def _after_fork(self) -> None:
         self._busy = False
-
-
-def _nothing() -> None:
-    pass
 
 
 def _collect(

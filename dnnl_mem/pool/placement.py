@@ -26,8 +26,8 @@ class Placement:
         self._pages = None if self.table is None else Pages(provider, self.table)
         self._parts = (self._segments,) if self._pages is None else (self._segments, self._pages)
         self._demand_paging = provider.context.driver.demand_paging
-        # The memory has been given up, though blocks may still have their addresses.
-        self.vacant = False
+        # While the pool sleeps, blocks keep their addresses, but there may be no memory behind them.
+        self.asleep = False
         # `take`, less the segments that a paged heap has only if memory was short.
         self.take_first_choice = self._parts[-1].take
 
@@ -50,14 +50,17 @@ class Placement:
             return True
         return intact and self._segments.contains(address)
 
-    def extents(self) -> list[tuple[int, int]]:
-        """The address and size of each stretch that `discard` applies to."""
-        return [(base, size) for base, (size, _) in self._segments.owned.items()]
+    def paged_size(self, nbytes: int, size: int, size_class: int) -> int:
+        """How many bytes of pages a block needs, counted from its address."""
+        return size if size_class <= PAGED else 0
 
-    def discard(self, address: int, size: int) -> None:
-        """Give memory that the system supplies on demand back to it."""
-        if self._demand_paging is not None:
-            self._demand_paging.discard(address, size)
+    def discard_all_but(self, kept: list[tuple[int, int]]) -> None:
+        """Give memory that is paged on demand back to the system, except these sorted addresses and sizes."""
+        unwanted = Arena()
+        for start, size in self._extents():
+            unwanted.give_around(start, size, kept)
+        for start, size in unwanted.take_all():
+            self._discard(start, size)
 
     def size_classes(self, size: int) -> tuple[int, ...]:
         """Those that serve a request of this size, the better first."""
@@ -84,10 +87,10 @@ class Placement:
 
     def give(self, address: int, size: int, size_class: int) -> None:
         if size_class > PAGED or self._pages is None:
-            if self.vacant:
-                self.discard(address, size)
+            if self.asleep:
+                self._discard(address, size)
             self._segments.give(address, size, size_class)
-        elif not self.vacant:
+        elif not self.asleep:
             (self._pages.free if size_class == PAGED else self._pages.small).give(address, size)
 
     def grow(self, size: int, alignment: int, peak: int, defer: Defer, is_idle: IsIdle) -> Place:
@@ -123,5 +126,12 @@ class Placement:
         """Derive the free ranges anew, from the sorted addresses and sizes of all blocks."""
         for part in self._parts:
             part.rebuild(used)
-        if self.vacant and self._pages is not None:
+        if self.asleep and self._pages is not None:
             self._pages.free.take_all()
+
+    def _extents(self) -> list[tuple[int, int]]:
+        return [(base, size) for base, (size, _) in self._segments.owned.items()]
+
+    def _discard(self, address: int, size: int) -> None:
+        if self._demand_paging is not None:
+            self._demand_paging.discard(address, size)

@@ -13,7 +13,7 @@ from dnnl_mem._interrupts import WeakList
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.pool.environment import Environment
-from dnnl_mem.pool.growth import GrowingHeap
+from dnnl_mem.pool.growth import GrowingHeap, Reservations
 from dnnl_mem.pool.ledger import Ledger
 from dnnl_mem.pool.outlet import Outlet, open_outlet
 from dnnl_mem.pool.policy import TIGHT_LIMIT, UNPOOLED, Policy, Provider
@@ -248,8 +248,10 @@ class PoolState:
             read_only = settings.device_read_only and kind is Kind.SHARED
             allocate = partial(driver.allocate, kind, options=settings.options, device_read_only=read_only)
             provider = Provider(context, kind, self.ledger, allocate, partial(driver.free, kind))
-        memory = (driver.demand_paging or driver.virtual_memory) if growable else None
-        heap = GrowingHeap(provider, memory, self.heaps) if memory else PoolHeap(provider, policy, self.heaps)
+        if growable and (memory := driver.demand_paging or driver.virtual_memory):
+            heap: PoolHeap = GrowingHeap(provider, policy, self.heaps, Reservations(provider, memory))
+        else:
+            heap = PoolHeap(provider, policy, self.heaps)
         heap.pool, heap.shareable, provider.heap = self, shareable, weakref.ref(heap)
         self.heaps.add(heap)
         return heap
