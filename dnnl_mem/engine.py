@@ -186,11 +186,11 @@ class Engine(EngineHandle, Unique):
             try:
                 state = core.default_pool if pool is None else pool._state
                 queue = core.service if stream is None else stream._queue
-                outlet = state.outlets[queue][kind]  # type: ignore[index]
-                is_plain = outlet.core is core and not (
+                origin = state.origins[queue][kind]  # type: ignore[index]
+                is_plain = origin.core is core and not (
                     state.sleep.asleep or core.pools.observers or core.context.forked
                 )
-                lease = outlet.take(nbytes, alignment) if is_plain else None
+                lease = origin.take(nbytes, alignment) if is_plain else None
             except (KeyError, MemoryError, AttributeError, TypeError):
                 lease = None
             if lease is not None and queue is not None:

@@ -7,7 +7,7 @@ from functools import partial
 from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.pool.growth import GrowingHeap
-from dnnl_mem.pool.outlet import Outlet
+from dnnl_mem.pool.origin import PoolOrigin
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.lease import Lease, Span
 
@@ -17,7 +17,7 @@ def heap_of(lease: Lease) -> GrowingHeap:
     origin = lease.origin
     origin.context.check_process()
     access.check_awake(origin.sleep)
-    if not (isinstance(origin, Outlet) and isinstance(origin.heap, GrowingHeap)):
+    if not (isinstance(origin, PoolOrigin) and isinstance(origin.heap, GrowingHeap)):
         raise InvalidArgumentError(
             "this storage cannot grow; allocate one that can with engine.allocate(nbytes, max_nbytes=...)"
         )

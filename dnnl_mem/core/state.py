@@ -73,17 +73,17 @@ class Core:
         elif nbytes == 0:
             return self.addresses.null(kind)
         lease = self.pools.allocate(pool, kind, queue, nbytes, alignment, shareable, tag, max_nbytes)
-        pool.name_outlet(asked, lease.origin)
+        pool.name_origin(asked, lease.origin)
         return lease, lease.block.address, nbytes, False
 
     def duplicate(self, source: Region, kind: Kind, pool: PoolState, queue: Queue) -> Region:
         """New memory with the region's elements, packed, copied on `queue` after the work on them so far."""
-        outlet, nbytes = pool.outlets.get(queue, {}).get(kind), source.nbytes
+        origin, nbytes = pool.origins.get(queue, {}).get(kind), source.nbytes
         lease = None
-        if outlet is not None and nbytes and not (pool.sleep.asleep or self.pools.observers):
+        if origin is not None and nbytes and not (pool.sleep.asleep or self.pools.observers):
             # The copy gives the lease to a graph, if the queue is being captured.
             try:
-                lease = outlet.take(nbytes)
+                lease = origin.take(nbytes)
             except MemoryError:
                 pass
         if lease is None:

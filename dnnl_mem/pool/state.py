@@ -1,4 +1,4 @@
-"""One pool: its settings, a heap for each kind, and an outlet from that for each queue."""
+"""One pool: its settings, a heap for each kind, and an origin in each heap for each queue."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.pool.environment import Environment
 from dnnl_mem.pool.growth import GrowingHeap, Reservations
 from dnnl_mem.pool.ledger import Ledger
-from dnnl_mem.pool.outlet import Outlet, open_outlet
+from dnnl_mem.pool.origin import PoolOrigin, open_origin
 from dnnl_mem.pool.policy import TIGHT_LIMIT, UNPOOLED, Policy, Provider
 from dnnl_mem.pool.pool_heap import PoolHeap
 from dnnl_mem.runtime import access
@@ -49,12 +49,12 @@ _Use = tuple[Kind, bool, bool]
 
 
 def pool_of(origin: Origin) -> PoolState | None:
-    heap = origin.heap if isinstance(origin, Outlet) else None
+    heap = origin.heap if isinstance(origin, PoolOrigin) else None
     return heap.pool if isinstance(heap, PoolHeap) else None
 
 
 class PoolState:
-    """What lies behind a `Pool`: it turns settings into policies, and finds the outlet for a request."""
+    """What lies behind a `Pool`: it derives policies from the settings, and finds the origin for a request."""
 
     def __init__(
         self,
@@ -80,10 +80,10 @@ class PoolState:
         self.handle: Callable[[], object] = lambda: None
         self._defaults = defaults
         self._core = core
-        # These and their heaps form cycles, which `retire` breaks. An outlet whose leases need no further
-        # step is also found under the name of the kind that was asked for.
+        # These heaps refer back to the pool, and `retire` breaks that cycle.
         self._active: dict[_Use, PoolHeap] = {}
-        self.outlets: dict[Queue, dict[_Use | str, Outlet]] = {}
+        # For each queue, its origins by use. `name_origin` also files them under the name of a kind.
+        self.origins: dict[Queue, dict[_Use | str, PoolOrigin]] = {}
         self._lock = _os.new_lock()
         self._changing = False
         _os.watch_forks(self)
@@ -145,24 +145,24 @@ class PoolState:
             finally:
                 self._changing = False
 
-    def outlet(self, kind: Kind, queue: Queue, shareable: bool = False, growable: bool = False) -> Outlet:
+    def origin(self, kind: Kind, queue: Queue, shareable: bool = False, growable: bool = False) -> PoolOrigin:
         use = (kind, shareable, growable)
-        outlet = self.outlets.get(queue, {}).get(use)
-        if outlet is None:
+        origin = self.origins.get(queue, {}).get(use)
+        if origin is None:
             heap = self._active.get(use)
             if heap is None:
                 policy = UNPOOLED if shareable or growable else self._policy(kind)
                 heap = self._active.setdefault(use, self._new_heap(use, policy))
                 _log.info("%s pools %s memory with %s", self.name, kind, policy)
-            outlet = self.outlets.setdefault(queue, {}).setdefault(use, self._new_outlet(heap, queue))
-        return outlet
+            origin = self.origins.setdefault(queue, {}).setdefault(use, self._new_origin(heap, queue))
+        return origin
 
-    def name_outlet(self, asked: Kind, outlet: Origin) -> None:
-        """Let later requests for this kind go straight to the outlet that has served one."""
-        if isinstance(outlet, Outlet) and outlet.home is not None and not self.settings.zero_init:
-            outlets = self.outlets.get(outlet.home, {})
-            if outlets.get((outlet.kind, False, False)) is outlet:
-                outlets[asked.value] = outlet
+    def name_origin(self, asked: Kind, origin: Origin) -> None:
+        """Let later requests for this kind go straight to the origin, if its leases need no further step."""
+        if isinstance(origin, PoolOrigin) and origin.home is not None and not self.settings.zero_init:
+            origins = self.origins.get(origin.home, {})
+            if origins.get((origin.kind, False, False)) is origin:
+                origins[asked.value] = origin
 
     def allocate(
         self, kind: Kind, queue: Queue, nbytes: int, alignment: int, shareable: bool, max_nbytes: int | None
@@ -171,16 +171,16 @@ class PoolState:
         if max_nbytes is not None:
             # Addresses that the whole device could not fill are not worth reserving.
             size = max(1, min(max_nbytes, self.context.driver.info.total_memory or max_nbytes))
-        outlet = self.outlet(kind, queue, shareable, growable)
-        if (lease := outlet.take(size, alignment)) is None:
+        origin = self.origin(kind, queue, shareable, growable)
+        if (lease := origin.take(size, alignment)) is None:
             # A finalizer is allocating in the middle of the heap's own work, or the pool has just closed.
-            outlet = self._new_outlet(self._new_heap((kind, shareable, growable), UNPOOLED), queue)
-            lease = outlet.take(size, alignment)
+            origin = self._new_origin(self._new_heap((kind, shareable, growable), UNPOOLED), queue)
+            lease = origin.take(size, alignment)
             assert lease is not None
         if max_nbytes is not None:
-            assert isinstance(outlet.heap, GrowingHeap)
+            assert isinstance(origin.heap, GrowingHeap)
             lease.block.nbytes, lease.block.max_nbytes = 0, max_nbytes
-            outlet.heap.back(lease.block, nbytes)
+            origin.heap.back(lease.block, nbytes)
             lease.block.nbytes = nbytes
         if self.settings.zero_init and nbytes:
             access.zero(queue, lease, lease.block.address, nbytes)
@@ -189,20 +189,20 @@ class PoolState:
     def retire(self, queue: Queue | None = None) -> None:
         """Stop caching for one queue, or for all. Finalizers may call this."""
         if queue is not None:
-            for outlet in set(self.outlets.pop(queue, {}).values()):
-                outlet.heap.retire(outlet.cache)
+            for origin in set(self.origins.pop(queue, {}).values()):
+                origin.heap.retire(origin.cache)
             return
-        self.outlets.clear()
+        self.origins.clear()
         for key in self._active.copy():
             if (heap := self._active.pop(key, None)) is not None:
                 heap.retire()
 
-    def _new_outlet(self, heap: PoolHeap, queue: Queue) -> Outlet:
-        outlet = open_outlet(heap, queue)
-        outlet.core, outlet.shareable = self._core(), heap.shareable
+    def _new_origin(self, heap: PoolHeap, queue: Queue) -> PoolOrigin:
+        origin = open_origin(heap, queue)
+        origin.core, origin.shareable = self._core(), heap.shareable
         if heap.kind is self.device_kind:
-            outlet.sleep = self.sleep
-        return outlet
+            origin.sleep = self.sleep
+        return origin
 
     def _no_pages(self, action: str) -> UnsupportedError:
         driver = self.context.driver

@@ -20,7 +20,7 @@ from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import OutOfMemoryError
 from dnnl_mem.pool.heap import Heap
 from dnnl_mem.pool.ledger import Ledger
-from dnnl_mem.pool.outlet import Outlet, open_outlet
+from dnnl_mem.pool.origin import PoolOrigin, open_origin
 from dnnl_mem.pool.policy import MIB, Policy, Provider
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Lease
@@ -93,26 +93,26 @@ class Staging:
         self._general.heap.retire()
         self._buffers.heap.retire()
 
-    def _new_heap(self, ledger: Ledger, policy: Policy) -> Outlet:
+    def _new_heap(self, ledger: Ledger, policy: Policy) -> PoolOrigin:
         driver = self._context.driver
         allocate, free = partial(driver.allocate, Kind.HOST), partial(driver.free, Kind.HOST)
         heap = Heap(Provider(self._context, Kind.HOST, ledger, allocate, free), policy, self._heaps)
         self._heaps.add(heap)
-        return open_outlet(heap, None)
+        return open_origin(heap, None)
 
-    def _take_uncached(self, outlet: Outlet, nbytes: int) -> Lease | None:
+    def _take_uncached(self, origin: PoolOrigin, nbytes: int) -> Lease | None:
         """For a closed engine, and for a finalizer that runs in the middle of the heap's own work."""
-        return self._new_heap(outlet.heap.provider.ledger, Policy(max_poolable=0)).take(nbytes)
+        return self._new_heap(origin.heap.provider.ledger, Policy(max_poolable=0)).take(nbytes)
 
 
-def _take_after_trim(outlet: Outlet, nbytes: int) -> Lease | None:
-    heap = outlet.heap
+def _take_after_trim(origin: PoolOrigin, nbytes: int) -> Lease | None:
+    heap = origin.heap
     ledger = heap.provider.ledger
     assert ledger.limit is not None
     if nbytes > ledger.limit - ledger.reserved[Kind.HOST] + heap.idle_bytes():
         return None
     heap.trim()
     try:
-        return outlet.take(nbytes)
+        return origin.take(nbytes)
     except OutOfMemoryError:
         return None

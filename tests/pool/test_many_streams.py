@@ -166,9 +166,9 @@ def test_a_refusal_does_not_make_the_next_allocation_wait_for_other_streams(sim,
     pool, busy = dm.Pool(sim_engine, limit=64 * MIB), dm.Stream(sim_engine)
     kept = [sim_engine.allocate(24 * MIB, pool=pool, stream=stream) for stream in (busy, None)]
     (heap,) = pool._state.heaps
-    outlet = pool._state.outlet(dm.Kind.DEVICE, sim_engine.service_stream._queue)
+    origin = pool._state.origin(dm.Kind.DEVICE, sim_engine.service_stream._queue)
     with pytest.raises(dm.OutOfMemoryError):
-        heap.allocate(outlet, outlet.cache, 32 * MIB, 64)
+        heap.allocate(origin, origin.cache, 32 * MIB, 64)
     with ThreadPoolExecutor(1) as thread, sim.hold(busy):
         busy.fill(kept[0], 1)
         assert thread.submit(sim_engine.allocate, MIB, pool=pool).result(timeout=10).nbytes == MIB

@@ -9,7 +9,7 @@ import pytest
 import dnnl_mem as dm
 from dnnl_mem.drivers.sim.driver import SimDriver
 from dnnl_mem.pool.heap import Heap
-from dnnl_mem.pool.outlet import Outlet
+from dnnl_mem.pool.origin import PoolOrigin
 from tests.helpers import KIB, MIB, assert_holds, live_bytes
 from tests.sim.helpers import launch_fill
 
@@ -63,7 +63,7 @@ def test_nor_is_a_block_that_another_thread_drops_during_a_trim(sim, sim_engine,
     arrays = [(mapping := view.map(access="read")).array]
     sim.launch(stream, lambda memory: seen.extend(memory[:KIB].tolist()), arrays[0].ctypes.data)
     mapping.unmap()
-    take = Outlet.take
+    take = PoolOrigin.take
 
     def full_until_dropped(*arguments):
         if arrays:
@@ -71,7 +71,7 @@ def test_nor_is_a_block_that_another_thread_drops_during_a_trim(sim, sim_engine,
         return take(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Outlet, "take", full_until_dropped)
+        patch.setattr(PoolOrigin, "take", full_until_dropped)
         patch.setattr(Heap, "trim", lambda _: arrays.clear())
         with other.map(access="discard") as array:
             array[...] = 2

@@ -1,4 +1,11 @@
-"""A heap as one queue draws on it, and the quick way to a block."""
+"""The origin of pooled leases, and the quick way to a block.
+
+    lease  ->  PoolOrigin  ->  Heap  ->  Cache
+
+An origin and a cache both stand for one queue in one heap, but references must run one way. A lease keeps
+its heap and its engine alive through the origin. The heap, and the finalizer that frees its memory, hold the
+caches. If a cache were also the origin, that finalizer would keep the heap alive for ever.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +18,22 @@ from dnnl_mem.runtime.lease import Lease, Origin
 from dnnl_mem.runtime.queue import Queue
 
 
-class Outlet(Origin):
-    """The origin of the leases that one queue takes from a heap, which they keep alive through it."""
+class PoolOrigin(Origin):
+    """What all the leases that one queue takes from one heap have in common."""
 
-    __slots__ = ("_pop_returned", "_returned", "cache", "heap")
+    __slots__ = ("cache", "heap")
 
     def __init__(self, heap: Heap, home: Queue | None) -> None:
         super().__init__(heap.context, heap.kind, home, pooled=True)
         self.heap = heap
         self.cache = heap.open_cache(home)
-        self._returned, self._pop_returned = self.cache.returned, self.cache.pop_returned
 
     def take(self, nbytes: int, alignment: int = 0) -> Lease | None:
-        """Lease the block dropped last if it suits, which needs no lock; else as `Heap.allocate` does."""
-        if self._returned:
+        """Lease the block dropped last if it suits, which needs no lock. If not, call `Heap.allocate`."""
+        cache = self.cache
+        if cache.returned:
             try:
-                for block, _ in self._pop_returned:
+                for block, _ in cache.pop_returned:
                     try:
                         if block.reusable_for == nbytes and not (alignment and block.address % alignment):
                             lease = Lease()
@@ -36,17 +43,17 @@ class Outlet(Origin):
                             return lease
                     except BaseException:
                         if block.watch() is None:
-                            self._returned[block] = None
+                            cache.returned[block] = None
                         raise
-                    self._returned[block] = None
+                    cache.returned[block] = None
                     break
             except KeyError:
                 pass
-        return self.heap.allocate(self, self.cache, nbytes, alignment or MIN_ALIGNMENT)
+        return self.heap.allocate(self, cache, nbytes, alignment or MIN_ALIGNMENT)
 
 
-class _CheckedOutlet(Outlet):
-    """Tells the driver's checker of each lease, which then costs other drivers nothing."""
+class _CheckedOrigin(PoolOrigin):
+    """Tells the driver's checker of each lease. As a subclass, it costs other drivers nothing."""
 
     __slots__ = ("_announce", "_stream")
 
@@ -55,13 +62,13 @@ class _CheckedOutlet(Outlet):
         self._announce, self._stream = checker.lease, None if home is None else home.handle
 
     def take(self, nbytes: int, alignment: int = 0) -> Lease | None:
-        lease = Outlet.take(self, nbytes, alignment)
+        lease = PoolOrigin.take(self, nbytes, alignment)
         if lease is not None:
             # Not `block.watch`: while that lives, its callback returns the block.
             self._announce(lease.block.address, nbytes, ref(lease), self._stream)
         return lease
 
 
-def open_outlet(heap: Heap, home: Queue | None) -> Outlet:
+def open_origin(heap: Heap, home: Queue | None) -> PoolOrigin:
     checker = heap.context.driver.checker
-    return Outlet(heap, home) if checker is None else _CheckedOutlet(heap, home, checker)
+    return PoolOrigin(heap, home) if checker is None else _CheckedOrigin(heap, home, checker)
