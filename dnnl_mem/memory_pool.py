@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
@@ -103,13 +104,15 @@ class Pool(Unique):
             core.pools.trim(self._state.heaps)
 
     def sleep(self, *, keep: bool = True) -> None:
-        """Give the pool's device memory back and keep its addresses, until `wake`. Blocks; twice is as once.
+        """Give the pool's device memory back and keep its addresses, until `wake`.
 
-        It waits for the work on that memory. `keep` saves the live blocks in ordinary host memory. Without
-        it they wake undefined, or as zeros with `zero_init`; only what a torch module's `state_dict()` lacks
-        is saved, if `flatten_module` or `mem_pool` put it here. Meanwhile allocating from the pool, and every
-        call of ours that touches its device memory, raise `InvalidArgumentError`; a foreign kernel that does
-        so faults. Its host and shared blocks stay usable.
+        It blocks until the work on that memory has ended. Calling it again does nothing.
+
+        `keep` saves the live blocks in ordinary host memory. Without it they wake undefined, or as zeros with
+        `zero_init`; only what a torch module's `state_dict()` lacks is saved, if `flatten_module` or
+        `mem_pool` put it here. While the pool sleeps, allocating from it, and every call of ours that touches
+        its device memory, raise `InvalidArgumentError`; a foreign kernel that touches it faults. Its host and
+        shared blocks stay usable.
 
         It is refused while the memory is mapped (`MapError`) or any is shareable (`InvalidArgumentError`),
         and without virtual memory (`UnsupportedError`). If it fails, the pool stays awake and whole.
@@ -123,16 +126,16 @@ class Pool(Unique):
             )
 
     def wake(self) -> None:
-        """Put memory under the live blocks again, and the bytes that were kept. Blocks; twice is as once.
+        """Put memory under the live blocks again, and restore the bytes that were kept.
 
-        It reclaims memory as an allocation does. If it fails, as with `OutOfMemoryError`, the pool stays
-        asleep with nothing lost.
+        It blocks until that is done, and does nothing if the pool is awake. It reclaims memory as an
+        allocation does. If it fails, as with `OutOfMemoryError`, the pool stays asleep with nothing lost.
         """
         self._state.context.check_process()
         sleeping.wake(self._engine._core(), self._state)
 
     def close(self) -> None:
-        """Trim, and refuse new allocations. Live blocks stay valid, and go to the driver when dropped.
+        """Trim, and refuse new allocations. Live blocks stay valid, and are freed when they are dropped.
 
         The engine's own pools only trim, and stay open.
         """
@@ -173,7 +176,7 @@ class Pool(Unique):
     def _attach(self, engine: Engine, state: PoolState) -> None:
         self._engine = engine
         self._state = state
-        state.attach(self)
+        state.handle = weakref.ref(self)
         if not self._is_the_engines():
             state.context.finalize(self, state.retire)
 

@@ -1,4 +1,4 @@
-"""The rules of `grow`."""
+"""Growing a storage in place: checking that it may, mapping its new pages, and zeroing them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dnnl_mem.runtime.lease import Lease, Span
 
 
 def heap_of(lease: Lease) -> GrowingHeap:
-    """The heap of a lease that may grow now."""
+    """Return the lease's heap. Raise unless the lease can grow and its pool is awake."""
     origin = lease.origin
     origin.context.check_process()
     access.check_awake(origin.sleep)
@@ -25,7 +25,7 @@ def heap_of(lease: Lease) -> GrowingHeap:
 
 
 def prepare(span: Span, nbytes: int) -> bool:
-    """Give a storage's block the memory for `nbytes`, or return `False` if the storage has as many.
+    """Give a storage's block the memory for `nbytes`, or return `False` if it has them already.
 
     The caller holds the pool's lock until it has set the new size of both.
     """

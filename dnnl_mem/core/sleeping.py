@@ -39,14 +39,14 @@ from dnnl_mem.transfer.ends import DeviceEnd, End, HostEnd
 
 _UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
 _BYTE = np.dtype(np.uint8)
-# Neighbours within one such cell travel, and are saved, as one piece. No page is smaller than a cell.
+# Neighbouring blocks within one such cell are saved as one piece. No page is smaller than a cell.
 _CELL = 64 << 10
 
 
 def sleep(core: Core | None, pool: PoolState, keep: bool) -> int:
-    """Return the bytes that the pool could not give back. With no core, it has no live memory."""
+    """Return how many bytes the pool could not give back. `core` is `None` once no memory is live."""
     pool.check_can_sleep()
-    # Without the pool's lock, which their callbacks may take.
+    # Wait for the calls in progress before taking the pool's lock, which their callbacks may need.
     access.let_calls_finish(pool.sleep)
     return pool.exclusively(partial(_sleep, core, pool, keep))
 
@@ -194,7 +194,7 @@ def _leases(pool: PoolState) -> list[Lease]:
 
 
 def _paged_leases(pool: PoolState) -> list[Lease]:
-    """Those whose bytes go with the pages, from the lowest address."""
+    """The leases that lose their bytes when the pages are destroyed, in order of address."""
     leases = (
         each for heap, _ in _page_tables(pool) for each in heap.leases() if _paged_size(heap, each.block)
     )
@@ -234,7 +234,7 @@ def _move(core: Core, pool: PoolState, direction: Direction) -> None:
 
 
 def _make_room(pool: PoolState, keep: bool) -> None:
-    """Give each live block the pieces that are to be saved of it."""
+    """Allocate the host memory for the pieces that are to be saved of each live block."""
     # Many blocks may share one function, and it may be slow.
     ask = cache(call)
     for block in [lease.block for lease in _leases(pool)]:
@@ -250,7 +250,7 @@ def _make_room(pool: PoolState, keep: bool) -> None:
 def _new_piece(start: int, end: int) -> Saved:
     nbytes = end - start
     # The chunks then lie in whole huge pages, which are quicker to fault in and to free.
-    # The last may be mostly waste, which is too much for a small piece.
+    # The last huge page may be mostly waste, so small pieces are not aligned.
     alignment = HUGE_PAGE if nbytes >= 16 * HUGE_PAGE else 1
     array = new_array((nbytes + alignment - 1,), _BYTE)
     return Saved(start, nbytes, round_up(host.address_of(array), alignment), array)

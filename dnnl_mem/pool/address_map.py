@@ -1,7 +1,7 @@
 """Which heap, of any engine, an address may belong to.
 
 An entry is not removed when its memory is freed, but only when another heap is given those addresses. So the
-answer is the one heap that is worth asking.
+heap that is found may no longer hold the address, but no other heap does.
 """
 
 from __future__ import annotations

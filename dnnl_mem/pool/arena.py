@@ -27,7 +27,7 @@ class Arena:
     __slots__ = ("_by_size", "_roomy", "size_at", "start_before", "walls")
 
     def __init__(self, roomy: int = 1 << 64) -> None:
-        """Among ranges of `roomy` bytes or more the lowest is taken, unless one fits to an eighth of that."""
+        """Of ranges of `roomy` bytes or more, take the lowest, unless one wastes under `roomy / 8`."""
         self._roomy = roomy << 64
         self.size_at: dict[int, int] = {}
         self.start_before: dict[int, int] = {}
@@ -63,7 +63,7 @@ class Arena:
         return ((key & _ADDRESS, key >> 64) for key in reversed(self._by_size))
 
     def has_tight_fit(self, size: int) -> bool:
-        """Whether a range fits with less than a roomy one to spare."""
+        """Whether some range fits with less than `roomy` bytes to spare."""
         at = bisect_left(self._by_size, size << 64)
         return at < len(self._by_size) and self._by_size[at] < self._roomy + (size << 64)
 

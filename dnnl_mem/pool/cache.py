@@ -1,4 +1,4 @@
-"""What one queue has freed in a heap, and only it may reuse so far.
+"""The memory that one queue has freed in a heap. Until its work there has ended, only it may reuse that.
 
 Its free ranges come in two generations. A fence is recorded when the young ones start aging, and once that
 has passed they may serve any queue. So memory moves between queues that are never idle, and none waits.
@@ -17,24 +17,13 @@ from dnnl_mem.runtime.queue import Queue
 class Cache:
     """The dropped blocks and the free ranges of one queue. Staging has no queue: its memory is idle."""
 
-    __slots__ = (
-        "__weakref__",
-        "_aging",
-        "_fence",
-        "_young",
-        "blocks",
-        "closed",
-        "pop_returned",
-        "queue",
-        "returned",
-    )
-
     def __init__(self, queue: Queue | None) -> None:
         self.queue = queue
         # No more will be allocated on the queue.
         self.closed = False
         # How many of the heap's blocks were allocated on it.
         self.blocks = 0
+        # The blocks whose leases have died, and that the heap has yet to look at.
         self.returned: dict[Block, object] = {}
         self.pop_returned = results_of(self.returned.popitem)
         self.forget()

@@ -145,8 +145,8 @@ class _Settings:
             kinds = [kind for kind in _KINDS if self.sizes[kind] == sizes]
             given = [f"{field}={value}" for field, value in sizes._asdict().items() if value is not None]
             if given:
-                owners = "every kind" if len(kinds) == len(_KINDS) else ", ".join(kinds)
-                parts.append(f"{', '.join(given)} for {owners}")
+                for_kinds = "every kind" if len(kinds) == len(_KINDS) else ", ".join(kinds)
+                parts.append(f"{', '.join(given)} for {for_kinds}")
         return "; ".join(parts)
 
     def _apply(self, kind: str, texts: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Blocks that grow: each has a reservation of its own, and pages only as far as it has got.
+"""Blocks that grow. Each has a reservation of its own, with pages only under the bytes that it has so far.
 
 Invariants:
 

@@ -1,14 +1,14 @@
 """The blocks of one pool and kind, for all queues.
 
-A block goes round: leased -> its cache's `returned` -> `_parked` -> free. Invariants:
+A block is leased, then lies in its cache's `returned`, then is parked, and then is free. Invariants:
 
 - Dropping a lease runs no Python code: the weak reference's callback is a C call that puts the block in
   `returned`. It takes no lock, calls no driver and cannot swallow a Ctrl-C. Only a heap that must give memory
   back promptly, and a queue that has closed, add a Python step, and that never waits for the lock.
-- Whoever pops a block from `returned` owns it, so taking back the last block dropped needs no lock.
+- Only one thread can pop a block from `returned`, so taking back the last block dropped needs no lock.
 - A block stays parked until its guests have finished with it, or its home has been ordered after them.
-- Jobs ask for the same sizes again and again, so a queue that owns the heap leaves small blocks parked, as
-  spares, and leases them again with no search. Any other change frees them first, as does growth.
+- Jobs ask for the same sizes again and again, so the primary queue (see `reuse.py`) leaves small blocks
+  parked, as spares, and leases them again with no search. Any other change frees them first, as does growth.
 - `_blocks`, and the memory that `Placement` holds, are the truth. Everything else is derived, and is rebuilt
   when `_dirty` shows that a change was interrupted.
 - The collector may re-enter us on the thread that holds the lock. `_busy` shows that, and such a call
@@ -33,11 +33,11 @@ from dnnl_mem._interrupts import if_free
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.errors import DeviceLostError, Error, OutOfMemoryError
 from dnnl_mem.pool.cache import Cache
+from dnnl_mem.pool.ledger import ReclaimingError
 from dnnl_mem.pool.placement import Place, Placement
 from dnnl_mem.pool.policy import GRANULE, MIB, Policy, Provider
 from dnnl_mem.pool.reuse import Reuse
 from dnnl_mem.pool.segments import DEDICATED
-from dnnl_mem.pool.shortage import NotYourTurnError
 from dnnl_mem.runtime import backlog, cleanup
 from dnnl_mem.runtime.lease import Block, Lease, Origin
 from dnnl_mem.runtime.ordering import busy_guests, end_use
@@ -48,7 +48,7 @@ T = TypeVar("T")
 # Making home wait for a guest couples the two, so the heap grows instead until this much is parked.
 _PARKED_FLOOR = 32 * MIB
 _PARKED_SHARE = 16
-# Their ranges merge before one is chosen, and yet a request need not ask a thousand queues.
+# Caches are harvested in batches, so that their ranges can merge and yet a request need not ask every queue.
 _CACHES_AT_ONCE = 32
 # Larger spares would stand in the way of later requests, which would then have to move pages.
 _LARGEST_SPARE = MIB // 2
@@ -71,7 +71,7 @@ class Heap:
     ) -> None:
         self.provider = provider
         self.context, self.kind = provider.context, provider.kind
-        # It leases no more, and keeps no free memory. Any thread may set this at any moment, without the lock.
+        # It leases no more, and keeps no free memory. Any thread may set this, without the lock.
         self.retired = False
         self._policy = policy
         self._siblings = siblings
@@ -83,9 +83,10 @@ class Heap:
         # Their addresses in order, kept only once `find` has needed them.
         self._starts: list[int] | None = None
         self._parked: dict[Block, Cache] = {}
-        # The small sizes that have been placed lately; and for those that were placed twice, their spares.
+        # The small sizes that have been placed lately, and the spares of those that were placed twice.
         self._sizes: set[int] = set()
         self._spares: dict[int, list[Block]] = {}
+        # Of the blocks: the bytes asked for; their sizes, spares apart; and the most that those have been.
         self._requested = self._carved = self._peak = 0
         self._lock = _os.new_lock()
         self._busy = self._dirty = False
@@ -106,7 +107,7 @@ class Heap:
             try:
                 self._busy = True
                 reuse, size, place = self._reuse, (nbytes + self._padding) & -GRANULE, None
-                if self._dirty or self._acts_on_free or reuse.reuse_after or cache is not reuse.owner:
+                if self._dirty or self._acts_on_free or reuse.reuse_after or cache is not reuse.primary:
                     self._begin()
                     self._settle(cache)
                     if self.retired:
@@ -115,7 +116,7 @@ class Heap:
                         return None
                     reuse.wait_before_reuse()
                 else:
-                    # Inlined for speed: a queue that owns a heap which keeps everything.
+                    # The common case, inlined for speed: the primary queue of a heap that keeps everything.
                     self._dirty = True
                     if cache.returned:
                         self._collect(cache)
@@ -141,7 +142,7 @@ class Heap:
                 self._requested += nbytes
                 self._carved += size
                 # Other queues' dropped blocks still count as carved, until `_find` collects them.
-                if self._carved > self._peak and cache is reuse.owner:
+                if self._carved > self._peak and cache is reuse.primary:
                     self._peak = self._carved
                 self._dirty = False
                 return lease
@@ -174,7 +175,7 @@ class Heap:
         return self.all_blocks()
 
     def all_blocks(self) -> list[tuple[Block, Cache]]:
-        """`blocks` for finalizers, which may include some that could be freed."""
+        """Like `blocks`, but takes no lock, and so may include dropped blocks that could be freed."""
         return list(self._blocks.copy().values())
 
     def usage(self) -> Usage:
@@ -217,7 +218,7 @@ class Heap:
         self._locked(self._settle_all)
 
     def retire(self, only: Cache | None = None) -> None:
-        """Stop caching for one queue, whose memory the others adopt; or for all. Finalizers may call this."""
+        """Stop caching for one queue, whose memory goes to the others, or for all. Safe in a finalizer."""
         if only is None:
             self.retired = True
         else:
@@ -267,7 +268,7 @@ class Heap:
 
     def _collect(self, cache: Cache) -> None:
         """Free or park the blocks that a queue has dropped. The commonest `_free` is inlined for speed."""
-        is_primary = cache is self._reuse.owner
+        is_primary = cache is self._reuse.primary
         try:
             for block, _ in cache.pop_returned:
                 if not (is_primary and block.reusable_for) or block.guests is not None:
@@ -312,7 +313,7 @@ class Heap:
             for block, home in self._parked.copy().items():
                 _release_after(reuse, block, home)
                 self._free(block, home)
-            reuse.pool_all()
+            reuse.merge_caches()
             self.placement.release_idle(reuse.defer)
         elif self._acts_on_free or cache.closed:
             # A finalizer cannot raise. What a driver call leaves undone here waits for the next allocation.
@@ -329,7 +330,7 @@ class Heap:
         if (cap := self._policy.max_idle) is not None:
             allowed = max(0, cap - sum(heap.idle_bytes() for heap in self._siblings if heap is not self))
         if cache.has_ranges():
-            reuse.own(cache)
+            reuse.promote(cache)
         self.placement.enforce(allowed, reuse.defer)
         reuse.release_after.clear()
 
@@ -343,7 +344,7 @@ class Heap:
         cache.blocks -= 1
         self._requested -= block.nbytes
         self._carved -= size
-        if cache is not self._reuse.owner and size_class != DEDICATED:
+        if cache is not self._reuse.primary and size_class != DEDICATED:
             cache.give(self.placement, address, size, size_class)
         else:
             self.placement.give(address, size, size_class)
@@ -394,14 +395,14 @@ class Heap:
                     self._collect(other)
             if sum(map(reuse.harvest, batch)) and (place := placement.take(size, alignment, reuse.is_idle)):
                 return place
-        if reuse.should_own(cache):
-            reuse.own(cache)
+        if reuse.should_promote(cache):
+            reuse.promote(cache)
             if place := placement.take(size, alignment, reuse.is_idle):
                 return place
         peak = max(self._peak, self._carved + size)
         try:
             place = placement.grow(size, alignment, peak, reuse.defer, reuse.is_idle)
-        except NotYourTurnError:
+        except ReclaimingError:
             raise
         except OutOfMemoryError:
             self._unpark(reuse.caches)
@@ -411,7 +412,7 @@ class Heap:
         return place
 
     def _unpark(self, forced: Container[Cache] = ()) -> None:
-        """Free the parked blocks whose guests are idle; and those of `forced`, by ordering their homes."""
+        """Free the parked blocks whose guests are idle. A `forced` cache's queue follows the busy ones."""
         batch = {block: (cache, busy_guests(block)) for block, cache in self._parked.items()}
         busy = {
             guest
@@ -432,7 +433,7 @@ class Heap:
                 self._free(block, cache)
 
     def _free_passed(self) -> None:
-        """For reports. A declared use has no ticket to pass, so only its queue can say that it has ended."""
+        """Free what can be freed before a report. Only a probe can tell that a declared use has ended."""
         self._settle_all()
         with contextlib.suppress(DeviceLostError):
             self._unpark()
@@ -474,7 +475,7 @@ class Heap:
 def _collect(
     heap_ref: ref[Heap], cache_ref: ref[Cache], finalizing: Callable[[], bool] = sys.is_finalizing
 ) -> None:
-    """A block's callback outlives it in a cycle, so it must keep neither the heap nor a queue alive."""
+    """A block and its callback form a cycle, so the callback holds the heap and the cache weakly."""
     heap, cache = heap_ref(), cache_ref()
     if heap is not None and cache is not None and not (finalizing() or heap.context.forked):
         heap.collect(cache)

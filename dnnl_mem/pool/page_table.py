@@ -1,4 +1,4 @@
-"""Reserved addresses and the pages in them: the driver calls for those, and what they have left where.
+"""Reserving addresses and mapping pages into them, and the record of which page is where.
 
 Invariants:
 
@@ -47,7 +47,7 @@ class PageTable:
         self.mapped: dict[int, Page] = {}
         self.leaving: dict[int, Page] = {}  # the same, for pages whose release waits for a queue
         self.loose: dict[int, Page] = {}  # by handle, those that are not mapped
-        # The entries of `mapped` that are large pages. Whoever reads it rebuilds it after an interrupt.
+        # The entries of `mapped` that are large pages. `Pages` rebuilds this after an interrupt.
         self.large: set[int] = set()
         tables = (self.reservations, self.mapped, self.leaving, self.loose)
         provider.context.finalize(self, _release_all, provider, memory, *tables)
@@ -68,7 +68,7 @@ class PageTable:
     def cut_into_pages(
         self, gaps: list[tuple[int, int]], start: int, end: int, small: int = 0
     ) -> Iterator[tuple[int, int]]:
-        """The address and size of each page for the gaps: `small` ones first, then large within the block."""
+        """Cut gaps into pages. The first `small` are small, as are all outside `start` to `end`."""
         unit = self.memory.page_size
         for at, length in gaps:
             limit = at + length
@@ -79,7 +79,7 @@ class PageTable:
                 at, small = at + size, small - 1
 
     def cover(self, blocks: Iterable[tuple[int, int]]) -> None:
-        """Map new pages under these sorted addresses and sizes, which have none. They go in from below."""
+        """Map new pages, lowest first, under these sorted addresses and sizes, which have none."""
         unit, covered = self.memory.page_size, 0
         wanted: list[tuple[int, int]] = []
         for address, size in blocks:
@@ -94,7 +94,7 @@ class PageTable:
             self.destroy_loose()
 
     def create(self, sizes: list[int]) -> None:
-        """Take loose pages of these sizes."""
+        """Take pages of these sizes from the driver. They are loose until they are mapped."""
         provider, nbytes = self._provider, sum(sizes)
         provider.ledger.check(nbytes)
         if nbytes > _BYTES_WORTH_ASKING:
@@ -106,7 +106,7 @@ class PageTable:
             self.loose[handle] = Page(handle, size)
 
     def assign(self, wanted: list[tuple[int, int]]) -> list[list[Page]]:
-        """The runs in which the loose pages go to these addresses, each of which wants a size."""
+        """Match a loose page to each address and size, and return them in runs for `map`."""
         ready = sorted(self.loose.values(), key=_size_of)
         placed = zip(ready, sorted(wanted, key=itemgetter(1)), strict=True)
         return self.runs([Page(page.handle, size, at) for page, (at, size) in placed])
@@ -118,26 +118,12 @@ class PageTable:
             )
 
     def map(self, run: list[Page]) -> None:
-        address, size = run[0].address, run[0].size
-        try:
-            self.memory.map(address, [page.handle for page in run], size)
-            self._record(run, mapped=True)
-        except Error:
-            raise
-        except BaseException:
-            self._ask_driver(run)
-            raise
+        handles = [page.handle for page in run]
+        self._remap(run, partial(self.memory.map, run[0].address, handles, run[0].size), mapped=True)
 
     def unmap(self, run: list[Page]) -> None:
         """Make these pages loose."""
-        try:
-            self.memory.unmap(run[0].address, len(run), run[0].size)
-            self._record(run, mapped=False)
-        except Error:
-            raise
-        except BaseException:
-            self._ask_driver(run)
-            raise
+        self._remap(run, partial(self.memory.unmap, run[0].address, len(run), run[0].size), mapped=False)
 
     def unmap_all(self) -> None:
         for run in self.runs(set(self.mapped.values())):
@@ -198,11 +184,18 @@ class PageTable:
     def _destroying(self, pages: list[Page]) -> list[Call]:
         return [partial(self.memory.destroy_page, page.handle) for page in pages]
 
-    def _ask_driver(self, run: list[Page]) -> None:
-        """After an interrupt only the driver knows where each page is."""
-        provider = self._provider
-        for page in run:
-            self._record([page], mapped=provider.context.driver.query(page.address).kind is provider.kind)
+    def _remap(self, run: list[Page], call: Call, mapped: bool) -> None:
+        try:
+            call()
+            self._record(run, mapped)
+        except Error:
+            raise
+        except BaseException:
+            # After an interrupt only the driver knows where each page is.
+            driver, kind = self._provider.context.driver, self._provider.kind
+            for page in run:
+                self._record([page], mapped=driver.query(page.address).kind is kind)
+            raise
 
     def _record(self, run: list[Page], mapped: bool) -> None:
         cells = self.cells(run)

@@ -1,8 +1,8 @@
 """Growing a heap by virtual memory, moving free pages to where they are needed.
 
 A reserved range is made of holes (no memory), free ranges and blocks. When no free range fits a request,
-a window of free ranges and holes is chosen and its holes are filled: with new pages while the heap is
-close to its peak use, otherwise with whole pages taken out of other free ranges. Blocks never move.
+a target is chosen, a stretch of free ranges and holes, and its holes are filled: with new pages while the
+heap is close to its peak use, otherwise with whole pages out of other free ranges. Blocks never move.
 
 The driver's cost is by the page, so new memory that lies wholly within one block comes in large pages. A page
 can only move or go back whole, so a large one is broken up before a block takes just a part of it. And a
@@ -12,8 +12,8 @@ Invariants:
 
 - The `PageTable` is the truth; the arenas are derived from it.
 - A page is unmapped only after the work queued on it has ended.
-- Everything leans towards low addresses: blocks, and windows, while pages are taken from the top. Blocks
-  scattered over the whole range would block every window, and push the addresses in use ever higher.
+- Blocks and targets lean towards low addresses, while pages to move are taken from the top. Blocks
+  scattered over the whole range would be in every target's way, and push the addresses in use ever higher.
 """
 
 from __future__ import annotations
@@ -145,12 +145,12 @@ class Pages:
             return
         if self._holes_stale:
             self._rebuild_holes()
-        window = self._find_window(size, alignment)
-        if window is None:
+        target = self._find_target(size, alignment)
+        if target is None:
             self._reserve(size + alignment)
-            window = self._find_window(size, alignment)
-            assert window is not None
-        start, end, gaps = window
+            target = self._find_target(size, alignment)
+            assert target is not None
+        start, end, gaps = target
         needed = sum(length for _, length in gaps)
         affordable = max(0, int(peak * _TOLERATED_WASTE) - self.reserved) // self._page * self._page
         worth_moving = needed > affordable and self.idle_bytes > peak * _TOLERATED_IDLE
@@ -179,8 +179,8 @@ class Pages:
         self._move_timeout = _MOVE_TIMEOUT_SECONDS if idle else 0.0
         return idle
 
-    def _find_window(self, size: int, alignment: int) -> tuple[int, int, list[tuple[int, int]]] | None:
-        """The lowest window that fits around a few likely holes: its start, its end and the gaps to fill."""
+    def _find_target(self, size: int, alignment: int) -> tuple[int, int, list[tuple[int, int]]] | None:
+        """The lowest target that fits around a few likely holes: its start, its end and the gaps to fill."""
         for hole in self._holes.near_in_size(size, _CANDIDATES):
             start = hole if hole in self._reservations else self.free.start_before.get(hole, hole)
             end = round_up(start, alignment) + size
@@ -212,7 +212,7 @@ class Pages:
         return low, max(low, high)
 
     def _choose_free_pages(self, nbytes: int, start: int = 0, end: int = 0) -> list[Page]:
-        """Whole free pages outside a window until they have `nbytes`: the highest, of the largest ranges."""
+        """Choose `nbytes` of whole free pages outside a target, from the top of the largest ranges."""
         chosen, ranges = [], takewhile(lambda each: each[1] >= self._page, self.free.largest_first())
         while nbytes > 0 and (candidates := sorted(islice(ranges, _CANDIDATES))):
             while nbytes > 0 and candidates:

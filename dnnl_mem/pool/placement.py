@@ -28,7 +28,7 @@ class Placement:
         self._demand_paging = provider.context.driver.demand_paging
         # While the pool sleeps, blocks keep their addresses, but there may be no memory behind them.
         self.asleep = False
-        # `take`, less the segments that a paged heap has only if memory was short.
+        # A quicker `take`, which skips the segments that a paged heap has only if memory was short.
         self.take_first_choice = self._parts[-1].take
 
     @property
@@ -45,7 +45,7 @@ class Placement:
         return max(part.largest_free for part in self._parts)
 
     def contains(self, address: int, intact: bool) -> bool:
-        """Unless the derived tables are `intact`, only pages can be vouched for."""
+        """Whether the address is in our memory. Segments count only if the derived tables are `intact`."""
         if self.table is not None and self.table.contains(address):
             return True
         return intact and self._segments.contains(address)
@@ -63,11 +63,11 @@ class Placement:
             self._discard(start, size)
 
     def size_classes(self, size: int) -> tuple[int, ...]:
-        """Those that serve a request of this size, the better first."""
+        """The size classes that may serve a request of this size, the best first."""
         return (size_class_of(size),) if self._pages is None else (SMALL, PAGED, size_class_of(size))
 
     def new_arena(self, size_class: int) -> Arena:
-        """An empty arena, for ranges that are kept elsewhere, which merges them only as ours would."""
+        """An empty arena for a cache. Like ours, it never merges ranges of two driver allocations."""
         paged = size_class in (PAGED, SMALL)
         return (self._pages.free if self._pages and paged else self._segments.arenas[size_class]).empty_twin()
 
@@ -102,7 +102,7 @@ class Placement:
         return self._pages.take(size, alignment, is_idle) or self.squeeze(size, alignment, is_idle)
 
     def squeeze(self, size: int, alignment: int, is_idle: IsIdle) -> Place:
-        """Short of memory, any size class will do, and an exact segment may fit where a page does not."""
+        """Place a block when memory is short: in any size class, or else in a segment of its exact size."""
         if self._pages is not None:
             self._pages.mix()
         place = self.take(size, alignment, is_idle, any_class=True)

@@ -36,7 +36,7 @@ class PoolHeap(Heap):
             found = [*reuse.release_after, *reuse.reuse_after]
             for cache in reuse.caches.copy():
                 if cache.queue and (
-                    self._dirty or cache.blocks or cache.has_ranges() or cache is reuse.owner
+                    self._dirty or cache.blocks or cache.has_ranges() or cache is reuse.primary
                 ):
                     found.append(cache.queue)
         for block in blocks:

@@ -19,9 +19,8 @@ from dnnl_mem.errors import DeviceLostError, OutOfMemoryError
 from dnnl_mem.pool import address_map, report
 from dnnl_mem.pool.environment import read_environment
 from dnnl_mem.pool.heap import Heap
-from dnnl_mem.pool.ledger import Ledger, LimitError, NeverFitsError
+from dnnl_mem.pool.ledger import Ledger, LimitError, NeverFitsError, ReclaimingError, ReclaimLock
 from dnnl_mem.pool.pool_heap import PoolHeap
-from dnnl_mem.pool.shortage import NotYourTurnError, Shortage
 from dnnl_mem.pool.state import PoolState, Settings
 from dnnl_mem.pool.tracing import Tracer
 from dnnl_mem.runtime import access, backlog, cleanup
@@ -33,7 +32,7 @@ T = TypeVar("T")
 
 class Observer(Protocol):
     def allocated(self, lease: Lease, pool: str, offset: int = 0) -> None:
-        """The lease has begun; or, with an `offset`, has grown from that size."""
+        """Called when a lease begins. With an `offset`, the lease has grown from that size."""
 
 
 _engines: WeakList[Pools] = WeakList()
@@ -47,7 +46,7 @@ class Pools:
         self.queues = queues
         self.context = queues.context
         self.environment = read_environment(self.context.driver.traits.variable_prefixes)
-        self.total = Ledger(shortage=Shortage.of(self.context.driver.traits.identity))
+        self.total = Ledger(reclaim_lock=ReclaimLock.of_device(self.context.driver.traits.identity))
         self._tracer = Tracer(self.environment.trace) if self.environment.trace else None
         self.observers: list[Observer] = [self._tracer] if self._tracer and self.environment.trace > 1 else []
         self.staging_heaps: WeakList[Heap] = WeakList()
@@ -83,14 +82,15 @@ class Pools:
         return lease
 
     def insist(self, pool: PoolState, kind: Kind, nbytes: int, attempt: Callable[[], T]) -> T:
-        """Make an attempt to hold `nbytes`; if memory is short, reclaim the caches and the garbage first."""
+        """Return `attempt()`, which takes `nbytes`. If memory is short, reclaim some and try again."""
         try:
             self._refuse_the_impossible(pool, kind, nbytes)
             return attempt()
+        except ReclaimingError as error:
+            lock = error.lock
         except OutOfMemoryError as error:
-            shortage = pool.ledger.shortage if isinstance(error, LimitError) else self.total.shortage
-            shortage = error.shortage if isinstance(error, NotYourTurnError) else shortage
-        return shortage.in_turn(partial(self._reclaim_for, pool, kind, nbytes, attempt))
+            lock = (pool.ledger if isinstance(error, LimitError) else self.total).reclaim_lock
+        return lock.run(partial(self._reclaim_for, pool, kind, nbytes, attempt))
 
     def wait_for_kept(self) -> None:
         """Wait for the queues that keep something for their work in flight, such as a block's last lease."""
@@ -107,7 +107,7 @@ class Pools:
         cleanup.finish(self.context)
 
     def trim_quietly(self, heaps: Iterable[Heap] | None = None) -> None:
-        """`trim` for closing, which succeeds on a lost device too."""
+        """Like `trim`, but ignore a lost device, so that closing always succeeds."""
         with contextlib.suppress(DeviceLostError):
             self.trim(heaps)
 
@@ -151,16 +151,16 @@ class Pools:
             except OutOfMemoryError as error:
                 reason, own_limit = str(error), isinstance(error, LimitError)
                 hopeless = isinstance(error, NeverFitsError)
-                awaited = error.shortage if isinstance(error, NotYourTurnError) else None
+                awaited = error.lock if isinstance(error, ReclaimingError) else None
             if awaited is not None:
-                return awaited.in_turn(partial(self._reclaim_for, pool, kind, nbytes, attempt))
+                return awaited.run(partial(self._reclaim_for, pool, kind, nbytes, attempt))
             # Other threads may go on dropping blocks, but cannot take more, so the gains come to an end.
             if hopeless or (attempts >= 2 and not gained):
                 heaps = pool.heaps if own_limit or hopeless else self.heaps()
                 raise report.out_of_memory(pool, heaps, kind, nbytes, reason)
             if attempts == 1:
                 gc.collect()
-            engines = [self] if own_limit else self._rivals(kind)
+            engines = [self] if own_limit else [self, *self._rivals(kind)]
             before = sum(engine.total.reserved.total() for engine in engines)
             self.trim(pool.heaps if own_limit else None)
             for engine in engines[1:]:
@@ -168,16 +168,11 @@ class Pools:
             attempts, gained = attempts + 1, sum(engine.total.reserved.total() for engine in engines) < before
 
     def _rivals(self, kind: Kind) -> list[Pools]:
-        """This engine's pools, then those of the others that draw on the same memory."""
+        """The pools of the other engines that draw on the same memory."""
         identity = self.context.driver.traits.identity
         others = [each for each in _engines if each is not self and not each.context.forked]
         return [
-            self,
-            *(
-                each
-                for each in others
-                if kind is Kind.HOST or each.context.driver.traits.identity == identity
-            ),
+            each for each in others if kind is Kind.HOST or each.context.driver.traits.identity == identity
         ]
 
 
@@ -186,7 +181,7 @@ def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def reclaiming(make: Callable[[], T]) -> T:
-    """Make something in ordinary memory, for which every engine's caches and the garbage give way."""
+    """Return `make()`. If ordinary memory runs out, collect garbage, trim every engine and try again."""
     with contextlib.suppress(MemoryError):
         return make()
     gc.collect()

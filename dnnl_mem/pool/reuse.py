@@ -2,12 +2,13 @@
 
 Invariants:
 
-- The free memory in the placement is idle, or else in the order of one queue: the owner's. So a heap with one
-  queue frees straight into the placement, and needs no event.
+- At most one queue has unfinished work on the placement's free memory. Its cache is the *primary* one, and
+  it frees straight into the placement. So a heap with one queue needs no event.
 - What any other queue frees goes into its cache, and counts as used in the placement. It moves there when
-  that queue has finished with it, or becomes the owner.
+  that queue has finished with it, or becomes the primary.
 - One queue is ordered after another only when the driver has no more memory.
-- After an interrupt the caches are forgotten, and the host waits for their queues before the next reuse.
+- The first rule has exceptions: the caches are emptied into the placement after an interrupt, and by a heap
+  that keeps nothing. Their queues are then in `reuse_after`, and the host waits for them before any reuse.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from dnnl_mem.runtime.cleanup import Call
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.queue import Queue
 
-# A queue that has come to the placement this often, and no other meanwhile, may own it.
-_OWNING_STREAK = 8
+# A queue becomes the primary once it has asked the placement this many times in a row.
+_PROMOTION_STREAK = 8
 
 
 class Reuse:
@@ -33,44 +34,44 @@ class Reuse:
     def __init__(self, context: Context, placement: Placement) -> None:
         self.placement = placement
         self.caches: dict[Cache, None] = {}
-        self.owner: Cache | None = None
+        self.primary: Cache | None = None
         # Queues with work on memory that is about to go back to the driver.
         self.release_after: dict[Queue, None] = {}
-        # Other queues than the owner's with work on the placement's free memory, up to these tickets.
+        # Queues other than the primary with work on the placement's free memory, up to these tickets.
         self.reuse_after: dict[Queue, int] = {}
         self._context = context
         self._last_taker: Cache | None = None
         self._streak = 0
 
     def defer(self, last: Call, calls: Iterable[Call], take_over: Iterable[Call]) -> None:
-        """The `Defer` for the placement's free memory."""
-        owners = [] if self.owner is None or self.owner.queue is None else [self.owner.queue]
+        """Make these calls once the work on the placement's free memory has ended. This is a `Defer`."""
+        primary = [] if self.primary is None or self.primary.queue is None else [self.primary.queue]
         cleanup.after(
-            self._context, [*owners, *self.release_after, *self.reuse_after], last, calls, take_over
+            self._context, [*primary, *self.release_after, *self.reuse_after], last, calls, take_over
         )
 
     def is_idle(self, timeout: float) -> bool:
-        """Wait some seconds for the work on the placement's free memory."""
-        return self.owner is None or self.owner.is_idle(timeout)
+        """Wait at most `timeout` for the work on the placement's free memory, and say if it has ended."""
+        return self.primary is None or self.primary.is_idle(timeout)
 
     def take(self, cache: Cache, size: int, alignment: int) -> Place | None:
         """Place a block in memory that is free already, and that its queue can use with no wait."""
         placement = self.placement
-        if cache is not self.owner:
+        if cache is not self.primary:
             # A cache's ranges lie anywhere. The placement leans towards low addresses, which wastes less.
-            packing = self.owner is None
+            packing = self.primary is None
             if place := cache.take(placement, size, alignment, tight=packing):
                 return place
-            self._disown()
+            self._demote()
             self._streak = self._streak + 1 if cache is self._last_taker else 0
             self._last_taker = cache
             if packing:
                 return placement.take(size, alignment, self.is_idle) or cache.take(placement, size, alignment)
         return placement.take(size, alignment, self.is_idle)
 
-    def should_own(self, cache: Cache) -> bool:
-        """Owning lets a queue's free memory merge and move, but holds the rest back from other queues."""
-        return cache is not self.owner and (len(self.caches) == 1 or self._streak >= _OWNING_STREAK)
+    def should_promote(self, cache: Cache) -> bool:
+        """The primary's free memory can merge and move, but other queues must then do without it."""
+        return cache is not self.primary and (len(self.caches) == 1 or self._streak >= _PROMOTION_STREAK)
 
     def harvest(self, cache: Cache) -> bool:
         """Move into the placement what the cache's queue has finished with; say whether there was any."""
@@ -81,27 +82,27 @@ class Reuse:
         self._give(ranges)
         return bool(ranges)
 
-    def own(self, cache: Cache) -> None:
-        """Put the placement's free memory in the order of this queue, which joins it with the cache's."""
-        if cache is not self.owner:
-            self._disown()
-            self.owner = cache
+    def promote(self, cache: Cache) -> None:
+        """Make this cache the primary, and merge its free ranges into the placement."""
+        if cache is not self.primary:
+            self._demote()
+            self.primary = cache
             self._give(cache.drain())
 
     def take_from_all(self, taker: Cache) -> None:
-        """Memory is short, so make `taker` the owner, and order it after every queue that has some."""
-        self.own(taker)
+        """Memory is short, so make `taker` the primary, and order it after every queue that has some."""
+        self.promote(taker)
         for cache in self.caches.copy():
             if cache.has_ranges() and cache.queue is not None and taker.queue is not None:
                 with contextlib.suppress(CapturedError):
                     taker.queue.inherit_from(cache.queue)
                     self._give(cache.drain())
 
-    def pool_all(self) -> None:
+    def merge_caches(self) -> None:
         """Move every cache into the placement, to give it back. Reuse then has to wait for their queues."""
         for cache in self.caches.copy():
             if cache.has_ranges():
-                self._suspect(cache)
+                self._reuse_only_after(cache)
                 self._give(cache.drain())
 
     def wait_before_reuse(self) -> None:
@@ -116,9 +117,9 @@ class Reuse:
         }
 
     def let_go(self, cache: Cache) -> None:
-        """Adopt what a closed cache has, as far as its queue allows, and then forget the queue."""
-        if cache is self.owner:
-            self._disown()
+        """Take what a closed cache's queue has finished with, and forget the cache once it is empty."""
+        if cache is self.primary:
+            self._demote()
         self.harvest(cache)
         if not (cache.blocks or cache.has_ranges()):
             self.caches.pop(cache, None)
@@ -126,20 +127,20 @@ class Reuse:
 
     def rebuild(self, used: list[tuple[int, int]]) -> None:
         for cache in self.caches.copy():
-            if len(self.caches) > 1 or cache is not self.owner:
-                self._suspect(cache)
+            if len(self.caches) > 1 or cache is not self.primary:
+                self._reuse_only_after(cache)
             cache.forget()
         self.placement.rebuild(used)
 
-    def _disown(self) -> None:
-        """Leave only idle memory in the placement."""
-        owner = self.owner
-        if owner is not None and self.placement.largest_free and not owner.is_idle():
+    def _demote(self) -> None:
+        """Have no primary. If its queue is busy, the placement's free memory moves into its cache."""
+        primary = self.primary
+        if primary is not None and self.placement.largest_free and not primary.is_idle():
             for each in self.placement.take_all():
-                owner.give(self.placement, *each)
-        self.owner = None
+                primary.give(self.placement, *each)
+        self.primary = None
 
-    def _suspect(self, cache: Cache) -> None:
+    def _reuse_only_after(self, cache: Cache) -> None:
         if cache.queue is not None:
             self.reuse_after[cache.queue] = next(cache.queue.backlog.tickets)
 

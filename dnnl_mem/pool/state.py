@@ -54,7 +54,7 @@ def pool_of(origin: Origin) -> PoolState | None:
 
 
 class PoolState:
-    """What lies behind a `Pool`: it derives policies from the settings, and finds the origin for a request."""
+    """What lies behind a `Pool`: it derives policies from settings, and finds a request's origin."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class PoolState:
         # The kind that sleeps and grows: what a request for device memory gives.
         self.device_kind = context.driver.resolve_kind(Kind.DEVICE, settings.options)
         self.sleep = SleepState(name)
-        # While its memory is given up, whether the blocks' bytes were kept.
+        # The `keep` of the sleep that has given up the pool's memory; `None` while it has that memory.
         self.kept: bool | None = None
         self.heaps: WeakList[PoolHeap] = WeakList()
         # The user's `Pool`, while there is one.
@@ -88,11 +88,8 @@ class PoolState:
         self._changing = False
         _os.watch_forks(self)
 
-    def attach(self, handle: object) -> None:
-        self.handle = weakref.ref(handle)
-
     def resolve(self, kind: Kind, shareable: bool = False) -> Kind:
-        """The kind that a request gives, if the device has it."""
+        """The kind of memory that such a request gets. Raise if the device cannot give it."""
         driver = self.context.driver
         kind = driver.resolve_kind(Kind.DEVICE if kind is Kind.UNKNOWN else kind, self.settings.options)
         if kind not in driver.info.kinds:
@@ -132,7 +129,7 @@ class PoolState:
             raise self._no_pages("give memory that grows")
 
     def exclusively(self, action: Callable[[], T]) -> T:
-        """Sleep, wake or grow, while no other thread does."""
+        """Return `action()`, which sleeps, wakes or grows, while no other thread does any of those."""
         with self._lock:
             if self._changing:
                 raise InvalidArgumentError(

@@ -217,7 +217,7 @@ def test_it_sleeps_and_wakes_after_its_engine_has_closed(open_sim):
     pool.sleep()
 
 
-def test_segments_taken_in_a_shortage_stay_and_it_says_so(open_sim):
+def test_segments_taken_when_memory_was_short_stay_and_it_says_so(open_sim):
     device, engine = open_sim(5 * MIB)
     paged, squeezed = store(engine, noise(4 * MIB)), store(engine, noise(MIB // 2, 1))
     with pytest.warns(RuntimeWarning, match=f"still holds {MIB // 2} bytes"):

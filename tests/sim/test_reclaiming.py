@@ -216,10 +216,10 @@ def test_a_wait_lets_go_of_its_work_when_an_earlier_wait_ends_beside_it(sim_engi
 
 
 def test_a_pool_at_its_limit_does_not_stop_others_from_growing(sim_engine, monkeypatch):
-    turns = []
-    monkeypatch.setattr(gc, "collect", lambda: turns.append(dict(sim_engine._total.shortage._turns)))
+    holders = []
+    monkeypatch.setattr(gc, "collect", lambda: holders.append(dict(sim_engine._total.reclaim_lock._holders)))
     pool = dm.Pool(sim_engine, limit=4 * MIB)
     with sim_engine.allocate(3 * MIB, pool=pool), pytest.raises(dm.OutOfMemoryError):
         sim_engine.allocate(3 * MIB, pool=pool)
     monkeypatch.undo()
-    assert turns == [{}]
+    assert holders == [{}]
