@@ -2,16 +2,18 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import dnnl_mem as dm
 from benchmarks import crowds
+from dnnl_mem.pool.reuse import Reuse
 from dnnl_mem.runtime import backlog
 from dnnl_mem.testing import SimulatedDevice
 from tests.conftest import check_simulated_device
-from tests.helpers import KIB, MIB
+from tests.helpers import KIB, MIB, assert_holds
 from tests.sim.helpers import launch_fill, watch
 
 
@@ -172,6 +174,25 @@ def test_a_refusal_does_not_make_the_next_allocation_wait_for_other_streams(sim,
     with ThreadPoolExecutor(1) as thread, sim.hold(busy):
         busy.fill(kept[0], 1)
         assert thread.submit(sim_engine.allocate, MIB, pool=pool).result(timeout=10).nbytes == MIB
+
+
+def test_after_ctrl_c_what_a_busy_stream_freed_is_not_reused_until_it_has_finished(open_sim, virtual_memory):
+    sim, engine = open_sim(virtual_memory=virtual_memory)
+    busy, other = dm.Stream(engine), dm.Stream(engine)
+    dropped = engine.allocate(2 * MIB, stream=busy)
+    address = dropped.data_handle
+    # The simulated stream runs this only when it is waited for.
+    launch_fill(sim, busy, dropped, 1)
+    del dropped
+    # The heap then repairs its tables, and forgets which stream freed which memory.
+    with mock.patch.object(Reuse, "take", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        engine.allocate(MIB, stream=other)
+    taken = engine.allocate(2 * MIB, stream=other)
+    assert taken.data_handle == address
+    other.fill(taken, 2)
+    other.wait()
+    busy.wait()
+    assert_holds(taken, 2)
 
 
 def test_a_trim_that_waits_for_one_stream_holds_up_no_other(sim, sim_engine):
