@@ -39,9 +39,6 @@ class Cache:
     def ranges(self) -> list[Range]:
         return _ranges(self._young) + _ranges(self._aging)
 
-    def is_idle(self, timeout: float = 0.0) -> bool:
-        return self.queue is None or self.queue.probe(timeout)
-
     def take(self, placement: Placement, size: int, alignment: int, tight: bool = False) -> Place | None:
         for generation in (self._young, self._aging):
             for size_class in placement.size_classes(size) if generation else ():

@@ -81,16 +81,37 @@ class Pools:
             observer.allocated(lease, pool.name)
         return lease
 
-    def insist(self, pool: PoolState, kind: Kind, nbytes: int, attempt: Callable[[], T]) -> T:
-        """Return `attempt()`, which takes `nbytes`. If memory is short, reclaim some and try again."""
-        try:
-            self._refuse_the_impossible(pool, kind, nbytes)
-            return attempt()
-        except ReclaimingError as error:
-            lock = error.lock
-        except OutOfMemoryError as error:
-            lock = (pool.ledger if isinstance(error, LimitError) else self.total).reclaim_lock
-        return lock.run(partial(self._reclaim_for, pool, kind, nbytes, attempt))
+    def insist(
+        self, pool: PoolState, kind: Kind, nbytes: int, attempt: Callable[[], T], locked: bool = False
+    ) -> T:
+        """Return `attempt()`, which takes `nbytes`. If memory is short, reclaim some and try again.
+
+        Only a thread that is `locked`, inside `ReclaimLock.run`, reclaims. It starts with another attempt.
+        """
+        rounds, gained = 0, True
+        while True:
+            try:
+                self._refuse_the_impossible(pool, kind, nbytes)
+                return attempt()
+            except OutOfMemoryError as error:
+                reason, own_limit = str(error), isinstance(error, LimitError)
+                hopeless = isinstance(error, NeverFitsError)
+                contended = error.lock if isinstance(error, ReclaimingError) else None
+            if contended or not locked:
+                lock = contended or (pool.ledger if own_limit else self.total).reclaim_lock
+                return lock.run(partial(self.insist, pool, kind, nbytes, attempt, locked=True))
+            # Other threads may go on dropping blocks, but cannot take more, so the gains come to an end.
+            if hopeless or (rounds >= 2 and not gained):
+                heaps = pool.heaps if own_limit or hopeless else self.heaps()
+                raise report.out_of_memory(pool, heaps, kind, nbytes, reason)
+            if rounds == 1:
+                gc.collect()
+            engines = [self] if own_limit else [self, *self._rivals(kind)]
+            before = sum(engine.total.reserved.total() for engine in engines)
+            self.trim(pool.heaps if own_limit else None)
+            for engine in engines[1:]:
+                engine.trim_quietly()
+            rounds, gained = rounds + 1, sum(engine.total.reserved.total() for engine in engines) < before
 
     def wait_for_kept(self) -> None:
         """Wait for the queues that keep something for their work in flight, such as a block's last lease."""
@@ -141,31 +162,6 @@ class Pools:
             raise NeverFitsError(f"the pool's limit is {limit} bytes")
         if kind is Kind.DEVICE and total and nbytes > total:
             raise NeverFitsError(f"the device has {total} bytes in all")
-
-    def _reclaim_for(self, pool: PoolState, kind: Kind, nbytes: int, attempt: Callable[[], T]) -> T:
-        attempts, gained = 0, True
-        while True:
-            try:
-                self._refuse_the_impossible(pool, kind, nbytes)
-                return attempt()
-            except OutOfMemoryError as error:
-                reason, own_limit = str(error), isinstance(error, LimitError)
-                hopeless = isinstance(error, NeverFitsError)
-                awaited = error.lock if isinstance(error, ReclaimingError) else None
-            if awaited is not None:
-                return awaited.run(partial(self._reclaim_for, pool, kind, nbytes, attempt))
-            # Other threads may go on dropping blocks, but cannot take more, so the gains come to an end.
-            if hopeless or (attempts >= 2 and not gained):
-                heaps = pool.heaps if own_limit or hopeless else self.heaps()
-                raise report.out_of_memory(pool, heaps, kind, nbytes, reason)
-            if attempts == 1:
-                gc.collect()
-            engines = [self] if own_limit else [self, *self._rivals(kind)]
-            before = sum(engine.total.reserved.total() for engine in engines)
-            self.trim(pool.heaps if own_limit else None)
-            for engine in engines[1:]:
-                engine.trim_quietly()
-            attempts, gained = attempts + 1, sum(engine.total.reserved.total() for engine in engines) < before
 
     def _rivals(self, kind: Kind) -> list[Pools]:
         """The pools of the other engines that draw on the same memory."""

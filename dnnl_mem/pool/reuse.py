@@ -52,7 +52,7 @@ class Reuse:
 
     def is_idle(self, timeout: float) -> bool:
         """Wait at most `timeout` for the work on the placement's free memory, and say if it has ended."""
-        return self.primary is None or self.primary.is_idle(timeout)
+        return self.primary is None or self.primary.queue is None or self.primary.queue.probe(timeout)
 
     def take(self, cache: Cache, size: int, alignment: int) -> Place | None:
         """Place a block in memory that is free already, and that its queue can use with no wait."""
@@ -135,7 +135,7 @@ class Reuse:
     def _demote(self) -> None:
         """Have no primary. If its queue is busy, the placement's free memory moves into its cache."""
         primary = self.primary
-        if primary is not None and self.placement.largest_free and not primary.is_idle():
+        if primary is not None and self.placement.largest_free and not self.is_idle(0.0):
             for each in self.placement.take_all():
                 primary.give(self.placement, *each)
         self.primary = None
