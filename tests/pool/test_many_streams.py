@@ -179,6 +179,8 @@ def test_a_refusal_does_not_make_the_next_allocation_wait_for_other_streams(sim,
 def test_after_ctrl_c_what_a_busy_stream_freed_is_not_reused_until_it_has_finished(open_sim, virtual_memory):
     sim, engine = open_sim(virtual_memory=virtual_memory)
     busy, other = dm.Stream(engine), dm.Stream(engine)
+    # The first stream becomes the primary, so that what `busy` frees goes into its own cache.
+    _anchor = engine.allocate(2 * MIB, stream=other)
     dropped = engine.allocate(2 * MIB, stream=busy)
     address = dropped.data_handle
     # The simulated stream runs this only when it is waited for.
@@ -186,7 +188,7 @@ def test_after_ctrl_c_what_a_busy_stream_freed_is_not_reused_until_it_has_finish
     del dropped
     # The heap then repairs its tables, and forgets which stream freed which memory.
     with mock.patch.object(Reuse, "take", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        engine.allocate(MIB, stream=other)
+        engine.allocate(MIB, stream=busy)
     taken = engine.allocate(2 * MIB, stream=other)
     assert taken.data_handle == address
     other.fill(taken, 2)
