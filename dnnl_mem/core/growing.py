@@ -1,4 +1,4 @@
-"""The rules of `grow`."""
+"""Growing a storage in place: checking that it may, mapping its new pages, and zeroing them."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from functools import partial
 from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.pool.growth import GrowingHeap
-from dnnl_mem.pool.outlet import Outlet
+from dnnl_mem.pool.origin import PoolOrigin
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.lease import Lease, Span
 
 
 def heap_of(lease: Lease) -> GrowingHeap:
-    """The heap of a lease that may grow now."""
+    """Return the lease's heap. Raise unless the lease can grow and its pool is awake."""
     origin = lease.origin
     origin.context.check_process()
     access.check_awake(origin.sleep)
-    if not (isinstance(origin, Outlet) and isinstance(origin.heap, GrowingHeap)):
+    if not (isinstance(origin, PoolOrigin) and isinstance(origin.heap, GrowingHeap)):
         raise InvalidArgumentError(
             "this storage cannot grow; allocate one that can with engine.allocate(nbytes, max_nbytes=...)"
         )
@@ -25,7 +25,7 @@ def heap_of(lease: Lease) -> GrowingHeap:
 
 
 def prepare(span: Span, nbytes: int) -> bool:
-    """Give a storage's block the memory for `nbytes`, or return `False` if the storage has as many.
+    """Give a storage's block the memory for `nbytes`, or return `False` if it has them already.
 
     The caller holds the pool's lock until it has set the new size of both.
     """

@@ -26,9 +26,9 @@ class Placement:
         self._pages = None if self.table is None else Pages(provider, self.table)
         self._parts = (self._segments,) if self._pages is None else (self._segments, self._pages)
         self._demand_paging = provider.context.driver.demand_paging
-        # The memory has been given up, though blocks may still have their addresses.
-        self.vacant = False
-        # `take`, less the segments that a paged heap has only if memory was short.
+        # While the pool sleeps, blocks keep their addresses, but there may be no memory behind them.
+        self.asleep = False
+        # A quicker `take`, which skips the segments that a paged heap has only if memory was short.
         self.take_first_choice = self._parts[-1].take
 
     @property
@@ -45,26 +45,29 @@ class Placement:
         return max(part.largest_free for part in self._parts)
 
     def contains(self, address: int, intact: bool) -> bool:
-        """Unless the derived tables are `intact`, only pages can be vouched for."""
+        """Whether the address is in our memory. Segments count only if the derived tables are `intact`."""
         if self.table is not None and self.table.contains(address):
             return True
         return intact and self._segments.contains(address)
 
-    def extents(self) -> list[tuple[int, int]]:
-        """The address and size of each stretch that `discard` applies to."""
-        return [(base, size) for base, (size, _) in self._segments.owned.items()]
+    def paged_size(self, nbytes: int, size: int, size_class: int) -> int:
+        """How many bytes of pages a block needs, counted from its address."""
+        return size if size_class <= PAGED else 0
 
-    def discard(self, address: int, size: int) -> None:
-        """Give memory that the system supplies on demand back to it."""
-        if self._demand_paging is not None:
-            self._demand_paging.discard(address, size)
+    def discard_all_but(self, kept: list[tuple[int, int]]) -> None:
+        """Give memory that is paged on demand back to the system, except these sorted addresses and sizes."""
+        unwanted = Arena()
+        for start, size in self._extents():
+            unwanted.give_around(start, size, kept)
+        for start, size in unwanted.take_all():
+            self._discard(start, size)
 
     def size_classes(self, size: int) -> tuple[int, ...]:
-        """Those that serve a request of this size, the better first."""
+        """The size classes that may serve a request of this size, the best first."""
         return (size_class_of(size),) if self._pages is None else (SMALL, PAGED, size_class_of(size))
 
     def new_arena(self, size_class: int) -> Arena:
-        """An empty arena, for ranges that are kept elsewhere, which merges them only as ours would."""
+        """An empty arena for a cache. Like ours, it never merges ranges of two driver allocations."""
         paged = size_class in (PAGED, SMALL)
         return (self._pages.free if self._pages and paged else self._segments.arenas[size_class]).empty_twin()
 
@@ -84,10 +87,10 @@ class Placement:
 
     def give(self, address: int, size: int, size_class: int) -> None:
         if size_class > PAGED or self._pages is None:
-            if self.vacant:
-                self.discard(address, size)
+            if self.asleep:
+                self._discard(address, size)
             self._segments.give(address, size, size_class)
-        elif not self.vacant:
+        elif not self.asleep:
             (self._pages.free if size_class == PAGED else self._pages.small).give(address, size)
 
     def grow(self, size: int, alignment: int, peak: int, defer: Defer, is_idle: IsIdle) -> Place:
@@ -99,7 +102,7 @@ class Placement:
         return self._pages.take(size, alignment, is_idle) or self.squeeze(size, alignment, is_idle)
 
     def squeeze(self, size: int, alignment: int, is_idle: IsIdle) -> Place:
-        """Short of memory, any size class will do, and an exact segment may fit where a page does not."""
+        """Place a block when memory is short: in any size class, or else in a segment of its exact size."""
         if self._pages is not None:
             self._pages.mix()
         place = self.take(size, alignment, is_idle, any_class=True)
@@ -123,5 +126,12 @@ class Placement:
         """Derive the free ranges anew, from the sorted addresses and sizes of all blocks."""
         for part in self._parts:
             part.rebuild(used)
-        if self.vacant and self._pages is not None:
+        if self.asleep and self._pages is not None:
             self._pages.free.take_all()
+
+    def _extents(self) -> list[tuple[int, int]]:
+        return [(base, size) for base, (size, _) in self._segments.owned.items()]
+
+    def _discard(self, address: int, size: int) -> None:
+        if self._demand_paging is not None:
+            self._demand_paging.discard(address, size)
