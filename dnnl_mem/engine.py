@@ -457,7 +457,7 @@ class Engine(EngineHandle, Unique):
     def _serve_on(self, handle: int | None, theirs: object) -> None:
         """Keep the service queue in order with a framework's, on all memory. Only for an unused engine.
 
-        With its native `handle`, the two are one. With none, they take turns by waiting on the host.
+        With its native `handle`, the two are one. With none, they wait for each other on the host.
         """
         core = self._open_core()
         if handle is None:

@@ -18,7 +18,7 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
 from dnnl_mem.runtime import claims
-from dnnl_mem.runtime.claims import Footprint
+from dnnl_mem.runtime.claims import ByteSet
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Span
 
@@ -122,7 +122,7 @@ class MapManager(Unique):
 
     def _is_mapped(self, span: Span) -> bool:
         _, start, nbytes, _ = span
-        near = claims.table.near(Footprint(start, start + nbytes), True) if nbytes else self._open()
+        near = claims.table.near(ByteSet(start, start + nbytes), True) if nbytes else self._open()
         return any(isinstance(state, OpenMap) and state.span is span for state in near)
 
     def _note_growth(self, span: Span, grown: Span) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.drivers.strided_index import StridedIndex, strided_range
-from dnnl_mem.runtime.claims import Claim, Claims, Footprint
+from dnnl_mem.runtime.claims import ByteSet, Claim, Claims
 from dnnl_mem.testing import SimulatedDevice
 from tests.backends.host_checks import at_line
 
@@ -201,7 +201,7 @@ def test_an_intrusion_at_any_line_hides_no_claim(intruder):
         def work():
             claims.remove(first)
             claims.add(ours)
-            claims.check(Footprint(9, 10), True, "fill")
+            claims.check(ByteSet(9, 10), True, "fill")
 
         reached = True
         try:
@@ -211,7 +211,7 @@ def test_an_intrusion_at_any_line_hides_no_claim(intruder):
         for address in range(20):
             taken = any(claim.start == address for claim in claims.open)
             with pytest.raises(dm.MapError) if taken else contextlib.nullcontext():
-                claims.check(Footprint(address, address + 1), False, "read")
+                claims.check(ByteSet(address, address + 1), False, "read")
         return reached
 
     assert len(list(itertools.takewhile(trial, itertools.count()))) > 100

@@ -58,7 +58,7 @@ BESIDE_THE_GATE = {
     "engine": {"capture", "sleep"},
     "core.state": {"sleep"},
     "core.copying": {"sleep"},
-    "pool.outlet": {"checker"},
+    "pool.origin": {"checker"},
     "core.sleeping": {"sleep"},
     "memory_pool": {"sleep"},
     "pool.report": {"sleep"},

@@ -102,7 +102,7 @@ class OpenMap(Claim):
         if region.dense:
             self.start, self.end, self.detail = region.address, region.address + region.nbytes, None
         else:
-            claimed = region.footprint()
+            claimed = region.byte_set()
             self.start, self.end, self.detail = claimed.start, claimed.end, claimed.detail
         origin = lease.origin
         self.mode, self.role, self.context, self.handle = mode, "map", origin.context, bool

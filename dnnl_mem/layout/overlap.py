@@ -11,7 +11,7 @@ import numpy as np
 from dnnl_mem.drivers.ghosts import share_bytes
 from dnnl_mem.layout.geometry import Shape, ghost, is_packed, reach
 from dnnl_mem.layout.host import Array, address_of
-from dnnl_mem.runtime.claims import Footprint, Geometry
+from dnnl_mem.runtime.claims import ByteSet, Geometry
 
 _MOST_ROWS = 1024
 
@@ -30,7 +30,7 @@ def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
 
 
 class ElementSet:
-    """The detail of a footprint: all elements of `table()`, or only those in the given `rows`."""
+    """The detail of a byte set: all elements of `table()`, or only those in the given `rows`."""
 
     __slots__ = ("_rows", "_table")
 
@@ -38,7 +38,7 @@ class ElementSet:
         self._table = table
         self._rows = rows
 
-    def overlaps(self, other: Footprint) -> bool:
+    def overlaps(self, other: ByteSet) -> bool:
         theirs = other.detail
         if not isinstance(theirs, ElementSet):
             block = ghost(other.start, 1, (1, other.end - other.start), None)

@@ -20,7 +20,7 @@ from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, is_packed, packed_strides, reach
 from dnnl_mem.layout.host import Array, address_of
 from dnnl_mem.layout.indices import BadIndexError, Rows, basic_key
-from dnnl_mem.runtime.claims import Footprint
+from dnnl_mem.runtime.claims import ByteSet
 from dnnl_mem.runtime.lease import Lease, Span
 
 BYTE = np.dtype(np.uint8)
@@ -212,16 +212,16 @@ class Region:
         start, end = self.extent()
         return self.lease, start, end - start, self.read_only
 
-    def footprint(self) -> Footprint:
+    def byte_set(self) -> ByteSet:
         start, end = self.extent()
-        return Footprint(start, end, None if self.dense else overlap.ElementSet(self.ghost, self.rows))
+        return ByteSet(start, end, None if self.dense else overlap.ElementSet(self.ghost, self.rows))
 
     def overlaps(self, other: Region) -> bool:
         mine, theirs = self.lease, other.lease
         if mine is not theirs and mine.origin.pooled and theirs.origin.pooled:
             return False
         (start, end), (other_start, other_end) = self.extent(), other.extent()
-        return start < other_end and other_start < end and self.footprint().overlaps(other.footprint())
+        return start < other_end and other_start < end and self.byte_set().overlaps(other.byte_set())
 
     def overlaps_itself(self) -> bool:
         """Whether two elements share bytes. A row that is listed twice counts once."""

@@ -34,7 +34,7 @@ from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, MapError
 from dnnl_mem.runtime import graphs, ordering, undeclared
-from dnnl_mem.runtime.claims import Claim, Footprint
+from dnnl_mem.runtime.claims import ByteSet, Claim
 from dnnl_mem.runtime.claims import table as _claims
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.frameworks import Frameworks
@@ -55,7 +55,7 @@ class Elements(Protocol):
     dense: bool
     read_only: bool
 
-    def footprint(self) -> Footprint: ...
+    def byte_set(self) -> ByteSet: ...
 
     def runs(self) -> tuple[list[int], int, tuple[int, ...], tuple[int, ...]]: ...
 
@@ -106,7 +106,7 @@ def check(region: Elements, writing: bool, action: str) -> None:
     if writing and (region.read_only or not region.dense):
         region.check_writable(action)
     if _claims.open:
-        _claims.check(region.footprint(), writing, action)
+        _claims.check(region.byte_set(), writing, action)
 
 
 def check_usable(lease: Lease, nbytes: int, action: str) -> None:

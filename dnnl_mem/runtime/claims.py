@@ -31,18 +31,18 @@ _SCAN_LIMIT = 6
 
 
 class Detail(Protocol):
-    """Which of the bytes within a footprint's bounds belong to it."""
+    """Which of the bytes within a byte set's bounds belong to it."""
 
-    def overlaps(self, other: Footprint) -> bool: ...
+    def overlaps(self, other: ByteSet) -> bool: ...
 
     def geometry(self) -> Geometry:
-        """The array whose elements they are. The footprint starts at the lowest byte of one of its rows."""
+        """The array whose elements they are. The set starts at the lowest byte of one of its rows."""
 
     def rows(self) -> list[int]:
         """The indices of its rows, if they were listed and no two rows of the array overlap; else none."""
 
 
-class Footprint:
+class ByteSet:
     """The bytes from `start` to `end`, or only those of them that `detail` selects."""
 
     __slots__ = ("detail", "end", "start")
@@ -56,7 +56,7 @@ class Footprint:
         part = "" if self.detail is None else "pieces of the "
         return f"{part}{self.end - self.start} bytes at {self.start:#x}"
 
-    def overlaps(self, other: Footprint) -> bool:
+    def overlaps(self, other: ByteSet) -> bool:
         if max(self.start, other.start) >= min(self.end, other.end):
             return False
         if (detail := self.detail) is not None:
@@ -64,7 +64,7 @@ class Footprint:
         return (detail := other.detail) is None or detail.overlaps(self)
 
 
-class Claim(Footprint):
+class Claim(ByteSet):
     """The bytes of an open map."""
 
     __slots__ = ("context", "writing")
@@ -88,7 +88,7 @@ class _RowClaims(StridedIndex[_Member]):
 
 
 class _ClaimIndex:
-    """Finds the claims near a footprint. Each search first files or removes those that have `changed`."""
+    """Finds the claims near a set of bytes. Each search first files or removes those that have `changed`."""
 
     def __init__(self) -> None:
         self.busy = True
@@ -98,13 +98,13 @@ class _ClaimIndex:
         self._indexes: tuple[StridedIndex[_Member | _RowClaims], ...] = (StridedIndex(), StridedIndex())
         self._groups: dict[tuple[Geometry, bool], _RowClaims] = {}
 
-    def near(self, footprint: Footprint, writing: bool, open_claims: dict[Claim, None]) -> list[Claim]:
+    def near(self, byte_set: ByteSet, writing: bool, open_claims: dict[Claim, None]) -> list[Claim]:
         while self.changed:
             member, _ = self.changed.popitem()
             self._remove(member)
             if (claim := member()) in open_claims:
                 self._add(member, claim)
-        (where, array, rows), found = _describe(footprint), []
+        (where, array, rows), found = _describe(byte_set), []
         for index in self._indexes if writing else self._indexes[1:]:
             for item in index.near(where):
                 if not isinstance(item, _RowClaims):
@@ -141,10 +141,10 @@ class _ClaimIndex:
             self._indexes[writing].remove(strided_range(*group.array), group)
 
 
-def _describe(footprint: Footprint) -> tuple[StridedRange, Geometry | None, list[int]]:
-    """A range that includes the footprint; and if that is listed rows of an array, the array and the rows."""
-    start, nbytes = footprint.start, footprint.end - footprint.start
-    if (detail := footprint.detail) is None:
+def _describe(byte_set: ByteSet) -> tuple[StridedRange, Geometry | None, list[int]]:
+    """A range that includes the bytes; and if that is listed rows of an array, the array and the rows."""
+    start, nbytes = byte_set.start, byte_set.end - byte_set.start
+    if (detail := byte_set.detail) is None:
         return (start, nbytes, (), ()), None, []
     array, rows = detail.geometry(), detail.rows()
     return (start, nbytes, *strided_range(*array)[2:]), array if rows else None, rows
@@ -190,19 +190,19 @@ class Claims:
             if len(self.open) < _SCAN_LIMIT:
                 self._index = None
 
-    def check(self, footprint: Footprint, writing: bool, action: str) -> None:
+    def check(self, byte_set: ByteSet, writing: bool, action: str) -> None:
         """Raise if an open map excludes this access."""
         if self.dropped:
             self.finish_dropped()
         with self.lock:
-            if (claim := self._conflict(self.near(footprint, writing), footprint, writing)) is not None:
-                oldest = self._conflict(self.open.copy(), footprint, writing) or claim
+            if (claim := self._conflict(self.near(byte_set, writing), byte_set, writing)) is not None:
+                oldest = self._conflict(self.open.copy(), byte_set, writing) or claim
                 raise MapError(
-                    f"cannot {action} {footprint}: they overlap an open "
+                    f"cannot {action} {byte_set}: they overlap an open "
                     f"{'writing' if oldest.writing else 'read'} map of {oldest}; unmap that first"
                 )
 
-    def near(self, footprint: Footprint, writing: bool) -> Iterable[Claim]:
+    def near(self, byte_set: ByteSet, writing: bool) -> Iterable[Claim]:
         """Some of the open claims, including all that exclude this access."""
         if self._index is None and len(self.open) <= _SCAN_LIMIT:
             return self.open.copy()
@@ -211,14 +211,14 @@ class Claims:
                 self._index = index = _ClaimIndex()
                 index.changed.update(dict.fromkeys(map(ref, self.open.copy())))
             index.busy = True
-            found = index.near(footprint, writing, self.open)
+            found = index.near(byte_set, writing, self.open)
             index.busy = False
             return found
 
-    def _conflict(self, claims: Iterable[Claim], footprint: Footprint, writing: bool) -> Claim | None:
+    def _conflict(self, claims: Iterable[Claim], byte_set: ByteSet, writing: bool) -> Claim | None:
         for claim in claims:
             # A claim that another thread is closing has lost its detail, and seems larger than it was.
-            if (writing or claim.writing) and claim.overlaps(footprint) and claim in self.open:
+            if (writing or claim.writing) and claim.overlaps(byte_set) and claim in self.open:
                 return claim
         return None
 

@@ -166,7 +166,7 @@ def is_ours(module):
     return str(module).startswith("dnnl_mem.") and not module.startswith("dnnl_mem.drivers.")
 
 
-def footprint(engine):
+def byte_set(engine):
     assert live_bytes(engine) == 0
     engine.trim()
     with open("/proc/self/statm") as file:
@@ -182,9 +182,9 @@ def footprint(engine):
 
 def test_a_soak_leaves_memory_and_descriptors_flat(engine):
     churn(engine, 51)
-    before = footprint(engine)
+    before = byte_set(engine)
     churn(engine, 150 * SCALE)
-    after = footprint(engine)
+    after = byte_set(engine)
     # The pipeline's lanes start as they are needed, and a driver may cache a bounded amount.
     slack = {"descriptors": 0, "threads": 0, "objects": 40, "blocks": 5000, "resident": 64 * MIB}
     assert all(after[name] - before[name] <= slack[name] for name in slack), (before, after)

@@ -1,4 +1,4 @@
-"""Captures that meet a shortage, a fork, another thread or torch's MemPool, on the fake alone."""
+"""Captures that meet a lack of memory, a fork, another thread or torch's MemPool, on the fake alone."""
 
 import contextlib
 import gc
