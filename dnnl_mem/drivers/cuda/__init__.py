@@ -5,7 +5,7 @@ from __future__ import annotations
 from ctypes import c_int
 
 from dnnl_mem.drivers.base import DeviceInfo, Driver
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.devices import count_devices, describe_device, device_name
 from dnnl_mem.drivers.cuda.driver import CudaDriver
 from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError, UnsupportedError
@@ -25,7 +25,7 @@ def open_device(name: str, share: Driver | None) -> Driver:
         raise DeviceNotFoundError(f"there is no {name}; CUDA sees {', '.join(names)}")
     device = names.index(name)
     if share is None:
-        return _open(Context(device))
+        return _open(CudaContext(device))
     if not isinstance(share, CudaDriver) or share.context.device != device:
         raise UnsupportedError(
             f"{name} cannot join the context of {share.info.name}, because a CUDA context holds one device; "
@@ -41,7 +41,7 @@ def adopt_device(context: int, device: int, driver: int | None) -> Driver:
     if not context:
         raise InvalidArgumentError("the CUDA context is null; pass the one that cuCtxGetCurrent gives")
     count_devices()
-    borrowed = Context(device, borrowed=context)
+    borrowed = CudaContext(device, borrowed=context)
     actual = borrowed.ask(c_int, borrowed.cuda.cuCtxGetDevice)
     if actual != device:
         raise InvalidArgumentError(
@@ -50,7 +50,7 @@ def adopt_device(context: int, device: int, driver: int | None) -> Driver:
     return _open(borrowed)
 
 
-def _open(context: Context) -> Driver:
+def _open(context: CudaContext) -> Driver:
     try:
         return CudaDriver(context)
     except BaseException:

@@ -22,7 +22,7 @@ from dnnl_mem import _os
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.bindings import Status
-from dnnl_mem.drivers.cuda.context import RELAXED, Context, bind_exchange_mode
+from dnnl_mem.drivers.cuda.context import RELAXED, CudaContext, bind_exchange_mode
 from dnnl_mem.drivers.cuda.status import error_for
 from dnnl_mem.drivers.groups import Capture
 
@@ -49,7 +49,7 @@ class _Semaphore:
 
 
 class CudaCapture(Capture):
-    def __init__(self, context: Context, idle_events: list[int]) -> None:
+    def __init__(self, context: CudaContext, idle_events: list[int]) -> None:
         self._context = context
         self._events = idle_events
         self._cuda = context.cuda
@@ -168,7 +168,7 @@ class CudaCapture(Capture):
         return number.value + 1, graph.value
 
 
-def _new_test(context: Context, ask: Any, stream: int) -> Callable[[], bool]:
+def _new_test(context: CudaContext, ask: Any, stream: int) -> Callable[[], bool]:
     handle, state = c_void_p(stream), c_int()
     answer = byref(state)
 

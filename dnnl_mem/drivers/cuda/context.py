@@ -1,7 +1,7 @@
 """Calling CUDA in our context from any thread.
 
 CUDA keeps one current context for each thread, and frameworks read it to learn which device to use. So ours
-is current only for the length of a call. The single exception is `Context.stay_current`.
+is current only for the length of a call. The single exception is `CudaContext.stay_current`.
 
 While any thread captures a graph, CUDA by default answers most calls on every thread by invalidating that
 capture. A thread in relaxed mode is exempt, so ours is in that mode for the length of such a call.
@@ -82,7 +82,7 @@ def relaxed(function: Callable[..., _Result], *args: Any) -> _Result:
         spare_modes.append(cell)
 
 
-class Context:
+class CudaContext:
     """A reference to a device's primary context, or with `borrowed`, someone else's context."""
 
     def __init__(self, device: int, borrowed: int | None = None) -> None:
@@ -94,9 +94,9 @@ class Context:
         self._set_current = self.cuda.cuCtxSetCurrent
         self._peek = self.cuda.unchecked("cuCtxGetCurrent", keeps_gil=True)
 
-    def share(self) -> Context:
+    def share(self) -> CudaContext:
         """Another reference to the same context, to be closed separately."""
-        return Context(self.device, self._borrowed)
+        return CudaContext(self.device, self._borrowed)
 
     def close(self) -> None:
         if self._borrowed is None:

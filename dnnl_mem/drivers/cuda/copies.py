@@ -9,14 +9,14 @@ from ctypes import byref
 
 from dnnl_mem.drivers.base import Direction
 from dnnl_mem.drivers.cuda.bindings import CU_MEMORYTYPE_UNIFIED, CUDA_MEMCPY2D, DeviceAttribute, Status
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.devices import read_attribute
 from dnnl_mem.drivers.cuda.pointers import pinned_bytes
 from dnnl_mem.drivers.cuda.status import error_for
 from dnnl_mem.drivers.groups import Copy2d
 
 
-def copy_in_pieces(context: Context, status: int, stream: int, dst: int, src: int, nbytes: int) -> None:
+def copy_in_pieces(context: CudaContext, status: int, stream: int, dst: int, src: int, nbytes: int) -> None:
     """Queue a copy that CUDA has refused with `status`, or raise if no registration was the cause."""
     memcpy, end = context.cuda.cuMemcpyAsync, dst + nbytes
     if status != Status.INVALID_VALUE or _piece(context, dst, src, nbytes) == nbytes:
@@ -27,12 +27,12 @@ def copy_in_pieces(context: Context, status: int, stream: int, dst: int, src: in
         dst, src = dst + piece, src + piece
 
 
-def _piece(context: Context, dst: int, src: int, nbytes: int) -> int:
+def _piece(context: CudaContext, dst: int, src: int, nbytes: int) -> int:
     return min(pinned_bytes(context, dst, nbytes), pinned_bytes(context, src, nbytes))
 
 
 class CudaCopy2d(Copy2d):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         self._context = context
         self._max_pitch = read_attribute(context.device, DeviceAttribute.MAX_PITCH)
 

@@ -30,7 +30,7 @@ from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, Status
 from dnnl_mem.drivers.cuda.capture import CudaCapture
 from dnnl_mem.drivers.cuda.context import (
     RELAXED,
-    Context,
+    CudaContext,
     bind_exchange_mode,
     new_mode,
     relaxed,
@@ -71,7 +71,7 @@ class CudaDriver(Driver):
     virtual_memory: CudaVirtualMemory | None
     capture: CudaCapture
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         """Take over `context`, which `close` closes."""
         self.context = context
         self.info = info = describe_device(context.device)

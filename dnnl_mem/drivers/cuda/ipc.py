@@ -14,7 +14,7 @@ from functools import partial
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.cuda.bindings import CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as _DESCRIPTOR
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.errors import Error, InvalidArgumentError
@@ -23,7 +23,7 @@ from dnnl_mem.errors import Error, InvalidArgumentError
 class CudaIpc(Ipc):
     kinds = (Kind.DEVICE,)
 
-    def __init__(self, context: Context, memory: CudaVirtualMemory) -> None:
+    def __init__(self, context: CudaContext, memory: CudaVirtualMemory) -> None:
         self.granularity = memory.page_size
         self._context = context
         self._cuda = context.cuda

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.cuda import bindings
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.registration import REGISTER_FLAGS
 
 _ALLOCATE_FLAGS = bindings.CU_MEMHOSTALLOC_PORTABLE | bindings.CU_MEMHOSTALLOC_DEVICEMAP
@@ -24,7 +24,7 @@ class PinnedMemory:
     # Pages must stay mapped for as long as CUDA knows them, even if their driver is dropped.
     _mappings: ClassVar[dict[int, object]] = {}
 
-    def __init__(self, context: Context, can_register: bool) -> None:
+    def __init__(self, context: CudaContext, can_register: bool) -> None:
         self._context = context
         self._can_register = can_register
 

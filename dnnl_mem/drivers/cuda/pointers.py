@@ -6,7 +6,7 @@ from ctypes import addressof, c_int, c_uint64, c_void_p
 
 from dnnl_mem.drivers.base import Allocation, Kind
 from dnnl_mem.drivers.cuda.bindings import CU_MEMORYTYPE_HOST, PointerAttribute
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.devices import device_name
 from dnnl_mem.drivers.cuda.status import error_for
 
@@ -27,7 +27,7 @@ class _Answers:
 _idle: list[_Answers] = []
 
 
-def locate(context: Context, address: int) -> Allocation:
+def locate(context: CudaContext, address: int) -> Allocation:
     """Describe an address as `context` sees it. The range of virtual memory is its whole reservation."""
     try:
         answers = _idle.pop()
@@ -51,7 +51,7 @@ def locate(context: Context, address: int) -> Allocation:
     return Allocation(Kind.DEVICE, base, nbytes, device_name(device), paged=not owner and not pool)
 
 
-def pinned_bytes(context: Context, address: int, nbytes: int) -> int:
+def pinned_bytes(context: CudaContext, address: int, nbytes: int) -> int:
     """`nbytes`, cut to the end of the pinned memory that `address` lies in, if it does, whoever pinned it.
 
     CUDA judges a range by its first byte, and refuses one that leaves the registration in which it starts.

@@ -8,14 +8,14 @@ from __future__ import annotations
 from contextlib import suppress
 
 from dnnl_mem.drivers.cuda import bindings
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.groups import HostRegistration
 from dnnl_mem.errors import Error
 
 REGISTER_FLAGS = bindings.CU_MEMHOSTREGISTER_PORTABLE | bindings.CU_MEMHOSTREGISTER_DEVICEMAP
 
 # A registration dies with the context that made it, so each keeps a reference to that context.
-_registered: dict[int, Context] = {}
+_registered: dict[int, CudaContext] = {}
 
 
 def has_registration_in(address: int, nbytes: int) -> bool:
@@ -27,7 +27,7 @@ class CudaHostRegistration(HostRegistration):
     domain = "cuda"
     granularity = 1
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         self._context = context
 
     def register(self, address: int, nbytes: int, read_only: bool) -> None:

@@ -17,7 +17,7 @@ from ctypes import byref, c_uint64
 
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.bindings import CUmemAccessDesc, CUmemAllocationProp
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.devices import location, page_properties, peers_of
 from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.errors import DeviceLostError, DriverError, Error, OutOfMemoryError
@@ -26,7 +26,7 @@ _UNKNOWN_ERROR = 999
 
 
 class CudaVirtualMemory(VirtualMemory):
-    def __init__(self, context: Context, page_size: int) -> None:
+    def __init__(self, context: CudaContext, page_size: int) -> None:
         self.page_size = page_size
         self._context = context
         self._cuda = context.cuda

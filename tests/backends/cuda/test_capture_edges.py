@@ -9,7 +9,7 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.drivers.cuda import bindings, context
-from dnnl_mem.drivers.cuda.context import Context, relaxed
+from dnnl_mem.drivers.cuda.context import CudaContext, relaxed
 from tests.backends.cuda import test_capture
 from tests.backends.cuda.test_capture import held_by_graphs, on_a_thread
 from tests.helpers import KIB, MIB, assert_holds
@@ -74,8 +74,10 @@ def test_a_captured_stream_does_not_take_memory_with_earlier_work_on_a_branch(en
 def test_a_forked_child_frees_nothing_that_a_graph_kept(engine, framework, stream, monkeypatch):
     with framework.capture(stream.native):
         stream.fill(engine.allocate(KIB, pool=dm.Pool(engine, max_poolable=0)), 1)
-    parent, attempt = os.getpid(), Context.attempt
-    monkeypatch.setattr(Context, "attempt", lambda *a: attempt(*a) if os.getpid() == parent else os._exit(1))
+    parent, attempt = os.getpid(), CudaContext.attempt
+    monkeypatch.setattr(
+        CudaContext, "attempt", lambda *a: attempt(*a) if os.getpid() == parent else os._exit(1)
+    )
     if not (child := os.fork()):
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0

@@ -13,7 +13,7 @@ import logging
 from ctypes import byref, c_char_p, c_void_p
 from pathlib import Path
 
-from dnnl_mem.drivers.cuda.context import Context, this_thread
+from dnnl_mem.drivers.cuda.context import CudaContext, this_thread
 from dnnl_mem.drivers.cuda.status import error_for
 from dnnl_mem.errors import DeviceLostError, Error, OutOfMemoryError, UnsupportedError
 
@@ -23,7 +23,7 @@ _KERNELS = (b"copy_rows", b"copy_narrow", b"copy_8", b"copy_16", b"fill")
 _by_context: dict[int, Module] = {}
 
 
-def open_module(context: Context) -> Module:
+def open_module(context: CudaContext) -> Module:
     """The context's module, loaded if it can be. The caller closes it, once, before the context."""
     module = _by_context.get(context.handle)
     if module is None or not module.join():
@@ -39,7 +39,7 @@ def open_module(context: Context) -> Module:
 class Module:
     """Our kernels in one context."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         self._context = context
         self._launch = context.cuda.unchecked("cuLaunchKernel")
         self._functions: dict[bytes, c_void_p] = {}
