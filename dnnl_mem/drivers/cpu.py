@@ -32,7 +32,7 @@ from dnnl_mem.drivers.base import (
 from dnnl_mem.drivers.groups import DemandPaging, Ipc, RowKernel, StridedKernel
 from dnnl_mem.drivers.host_memory import SharedMemory
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
-from dnnl_mem.errors import DeviceNotFoundError, DriverError, InvalidArgumentError, UnsupportedError
+from dnnl_mem.errors import DriverError, InvalidArgumentError, UnsupportedError
 
 _NAME = "cpu:0"
 _ALIGNMENT = 64
@@ -261,8 +261,6 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open the host. It has no contexts, so `share` changes nothing."""
-    if name != _NAME:
-        raise DeviceNotFoundError(f"there is no device {name!r}; the only CPU device is {_NAME!r}")
     return CpuDriver(list_devices()[0])
 
 

@@ -49,18 +49,21 @@ def load(backend: str) -> Backend:
         return cast(Backend, importlib.import_module(f"dnnl_mem.drivers.{backend}"))
 
 
-def _list_or_nothing(backend: str) -> list[DeviceInfo]:
-    try:
-        found = load(backend).list_devices() if BACKENDS[backend].discovered else []
-    except Error as error:
-        if isinstance(error, ForkedError) or (
-            backend in _with_devices and _started_by[backend] != os.getpid()
-        ):
-            warn(f"leaving out the {backend} devices: {error}")
-        return []
+def _list(backend: str) -> list[DeviceInfo]:
+    found = load(backend).list_devices()
     if found and BACKENDS[backend].vendor:
         _with_devices.add(backend)
     return found
+
+
+def _list_or_nothing(backend: str) -> list[DeviceInfo]:
+    try:
+        return _list(backend) if BACKENDS[backend].discovered else []
+    except Error as error:
+        inherited = backend in _with_devices and _started_by[backend] != os.getpid()
+        if inherited or isinstance(error, ForkedError):
+            warn(f"leaving out the {backend} devices: {error}")
+        return []
 
 
 def devices() -> list[DeviceInfo]:
@@ -104,13 +107,10 @@ def open_device(device: object, share: Driver | None) -> Driver:
         raise InvalidArgumentError(
             f"{name} cannot share the context of {share.info.name}; both must be of one backend"
         )
-    module = load(backend)
-    names = [info.name for info in module.list_devices()]
-    if BACKENDS[backend].vendor:
-        _with_devices.add(backend)
+    names = [info.name for info in _list(backend)]
     if name not in names:
         raise DeviceNotFoundError(f"there is no {name}; the {backend} devices are {', '.join(names)}")
-    return module.open_device(name, share)
+    return load(backend).open_device(name, share)
 
 
 def shares_streams(driver: Driver) -> bool:

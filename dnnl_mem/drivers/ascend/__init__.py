@@ -25,11 +25,7 @@ def open_device(name: str, share: Driver | None) -> Driver:
             f"{name} cannot join the context of {share.info.name}, because an Ascend context has one "
             "device; leave share_context out"
         )
-    acl = runtime.load()
-    names = [f"ascend:{index}" for index in range(devices.count(acl))]
-    if name not in names:
-        raise DeviceNotFoundError(f"there is no {name}; the Ascend devices are {', '.join(names)}")
-    context = runtime.AscendContext.retain_default(acl, names.index(name))
+    context = runtime.AscendContext.retain_default(runtime.load(), int(name.removeprefix("ascend:")))
     try:
         if share is not None and share.native.context != context.handle:
             raise UnsupportedError(

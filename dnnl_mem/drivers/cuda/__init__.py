@@ -20,10 +20,8 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open a GPU in its primary context, which is the one that frameworks use."""
-    names = [device_name(device) for device in range(count_devices())]
-    if name not in names:
-        raise DeviceNotFoundError(f"there is no {name}; CUDA sees {', '.join(names)}")
-    device = names.index(name)
+    count_devices()
+    device = int(name.removeprefix("cuda:"))
     if share is None:
         return _open(CudaContext(device))
     if not isinstance(share, CudaDriver) or share.context.device != device:

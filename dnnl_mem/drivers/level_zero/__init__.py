@@ -17,14 +17,7 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open a device in the context of `share`, else in its driver's default context, else in a new one."""
-    if share is not None and not isinstance(share, LevelZeroDriver):
-        raise InvalidArgumentError(
-            f"{name} cannot share the context of {share.info.name}; pass a Level Zero one"
-        )
-    devices = {device.info.name: device for device in discovery.devices()}
-    if name not in devices:
-        raise DeviceNotFoundError(f"there is no device {name!r}; Level Zero has {', '.join(devices)}")
-    device = devices[name]
+    device = next(each for each in discovery.devices() if each.info.name == name)
     return LevelZeroDriver(device, device.platform.default_context if share is None else share.native.context)
 
 

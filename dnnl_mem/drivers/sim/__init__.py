@@ -23,10 +23,6 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open a fresh device with the default settings, or the device of `share`."""
-    if name != NAME:
-        raise DeviceNotFoundError(
-            f"there is no device {name!r}; use {NAME!r}, or pass a dnnl_mem.testing.SimulatedDevice"
-        )
     return connect(share.device if isinstance(share, SimDriver) else SimulatedDevice())
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem import errors
-from dnnl_mem.drivers import ascend
+from dnnl_mem.drivers import ascend, registry
 from dnnl_mem.drivers.base import Allocation, Direction, Kind
 from tests.backends.ascend import support
 from tests.backends.ascend.support import (
@@ -110,7 +110,7 @@ def test_memory_figures_come_from_the_open_device(npu):
 @every_runtime
 def test_a_missing_device_is_named():
     with pytest.raises(errors.DeviceNotFoundError, match=r"no ascend:2.*ascend:0, ascend:1"):
-        ascend.open_device("ascend:2", None)
+        registry.open_device("ascend:2", None)
 
 
 @every_runtime

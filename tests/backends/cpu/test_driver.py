@@ -8,7 +8,7 @@ import os
 import numpy as np
 import pytest
 
-from dnnl_mem.drivers import cpu, sim
+from dnnl_mem.drivers import cpu, registry, sim
 from dnnl_mem.drivers.base import Allocation, Direction, Kind, Walk
 from dnnl_mem.errors import DeviceNotFoundError, DriverError, OutOfMemoryError, UnsupportedError
 from tests.backends import host_checks
@@ -30,7 +30,7 @@ def test_backend_has_one_device(driver):
     assert driver.can_reach(cpu.open_device("cpu:0", None))
     assert not driver.can_reach(sim.open_device("sim:0", None))
     with pytest.raises(DeviceNotFoundError, match="cpu:1"):
-        cpu.open_device("cpu:1", None)
+        registry.open_device("cpu:1", None)
     with pytest.raises(UnsupportedError):
         cpu.adopt_device(1, 1, None)
 

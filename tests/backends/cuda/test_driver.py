@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dnnl_mem.drivers import cuda
+from dnnl_mem.drivers import cuda, registry
 from dnnl_mem.drivers.base import Allocation, Direction, Kind
 from dnnl_mem.drivers.cuda.bindings import DeviceAttribute
 from dnnl_mem.drivers.cuda.devices import supports
@@ -21,8 +21,8 @@ from tests.backends.cuda.support import MIB, current_context, is_rdma_capable, n
 def test_listed_device_is_the_one_opened(bench):
     assert cuda.list_devices()[0] == bench.driver.info
     assert 0 < bench.driver.free_memory() <= bench.driver.info.total_memory
-    with pytest.raises(DeviceNotFoundError, match="CUDA sees cuda:0"):
-        cuda.open_device("cuda:99", None)
+    with pytest.raises(DeviceNotFoundError, match="no cuda:99; the cuda devices are cuda:0"):
+        registry.open_device("cuda:99", None)
 
 
 @pytest.mark.parametrize("read_only", [False, True])

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from dnnl_mem.drivers import level_zero
+from dnnl_mem.drivers import level_zero, registry
 from dnnl_mem.drivers.base import Direction, Kind, Walk
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.api import Result
@@ -48,7 +48,7 @@ def test_an_old_integrated_device_claims_only_what_it_has(stack):
 @everywhere
 def test_a_missing_device_is_named_beside_those_present():
     with pytest.raises(DeviceNotFoundError, match=r"level_zero:9.*level_zero:0"):
-        level_zero.open_device("level_zero:9", None)
+        registry.open_device("level_zero:9", None)
 
 
 @on_fakes
