@@ -137,9 +137,6 @@ class _CpuIpc(Ipc):
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
         return self._add(SharedMemory.open(nbytes, descriptor))
 
-    def close(self, address: int) -> None:
-        self.free(address)
-
 
 class _CpuStridedKernel(StridedKernel):
     def copy(self, stream: int, dst: int, src: int, walk: Walk) -> None:

@@ -98,9 +98,9 @@ class Ipc(ABC):
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
         """Map another process's allocation. The caller closes `descriptor` afterwards."""
 
-    @abstractmethod
     def close(self, address: int) -> None:
-        """Unmap what `open` returned."""
+        """Unmap what `open` returned. Most drivers do that as they free their own memory."""
+        self.free(address)
 
 
 class Kernel:

@@ -1,17 +1,21 @@
-"""What every ctypes driver needs: a vendor library bound on demand, and a wait that Ctrl-C can end."""
+"""What ctypes drivers share: a library bound on demand, a wait that Ctrl-C can end, and safe releases."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from dnnl_mem.errors import DeviceNotFoundError, UnsupportedError
+from dnnl_mem.errors import DeviceNotFoundError, Error, UnsupportedError
 
 _SPIN_SECONDS = 0.002
 _NAP_FRACTION = 1 / 64
 _LONGEST_NAP_SECONDS = 0.005
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Library:
@@ -90,3 +94,18 @@ def poll(done: Callable[[], bool], timeout: float | None) -> bool:
         if elapsed > _SPIN_SECONDS:
             time.sleep(min(elapsed * _NAP_FRACTION, _LONGEST_NAP_SECONDS))
     return True
+
+
+@contextlib.contextmanager
+def removing(table: dict[K, V], key: K) -> Iterator[V | None]:
+    """Take out the entry, if any, of something that is being released, and restore it if that is refused.
+
+    The entry goes first because another thread may be given the same handle or address once it is free.
+    """
+    entry = table.pop(key, None)
+    try:
+        yield entry
+    except Error:
+        if entry is not None:
+            table[key] = entry
+        raise

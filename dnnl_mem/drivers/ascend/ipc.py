@@ -72,9 +72,6 @@ class AscendIpc(Ipc):
     def allocate(self, kind: Kind, nbytes: int) -> int:
         return self._memory.allocate(kind, nbytes, Options(), alignment=64 << 10)
 
-    def free(self, address: int) -> None:
-        self.close(address)
-
     def importer_id(self) -> int:
         # Inside a container this is not os.getpid().
         process = ctypes.c_int32()
@@ -131,7 +128,7 @@ class AscendIpc(Ipc):
         allocations.add(share.imported)
         _by_address[address] = share
 
-    def close(self, address: int) -> None:
+    def free(self, address: int) -> None:
         with _lock:
             if share := _by_address.get(address):
                 users = share.users = share.users - 1

@@ -49,8 +49,8 @@ from dnnl_mem.drivers.cuda.pointers import locate, pinned_bytes
 from dnnl_mem.drivers.cuda.registration import CudaHostRegistration, has_registration_in
 from dnnl_mem.drivers.cuda.status import ask, error_for
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
-from dnnl_mem.drivers.native import poll
-from dnnl_mem.errors import DriverError, Error, InvalidArgumentError, OutOfMemoryError
+from dnnl_mem.drivers.native import poll, removing
+from dnnl_mem.errors import DriverError, InvalidArgumentError, OutOfMemoryError
 
 _Result = TypeVar("_Result")
 
@@ -143,14 +143,8 @@ class CudaDriver(Driver):
         if kind is Kind.HOST:
             self._pinned.free(address)
             return
-        # Forgotten first, because another thread may be given the address as soon as it is free.
-        managed = self._managed.pop(address, None)
-        try:
+        with removing(self._managed, address):
             self.context.release(self._cuda.cuMemFree_v2, address)
-        except Error:
-            if managed:
-                self._managed[address] = managed
-            raise
 
     def query(self, address: int) -> Allocation:
         return locate(self.context, address)

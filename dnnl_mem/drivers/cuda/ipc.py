@@ -17,7 +17,8 @@ from dnnl_mem.drivers.cuda.bindings import CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIP
 from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
 from dnnl_mem.drivers.groups import Ipc
-from dnnl_mem.errors import Error, InvalidArgumentError
+from dnnl_mem.drivers.native import removing
+from dnnl_mem.errors import InvalidArgumentError
 
 
 class CudaIpc(Ipc):
@@ -35,15 +36,12 @@ class CudaIpc(Ipc):
         return self._place(self._memory.create_page(nbytes, _DESCRIPTOR), nbytes)
 
     def free(self, address: int) -> None:
-        page, steps = self._pages.pop(address)
-        try:
+        _, steps = self._pages[address]
+        # After an error the caller may try again. The address is given back last, so it is still ours.
+        with removing(self._pages, address):
             while steps:
                 steps[0]()
                 del steps[0]
-        except Error:
-            # The caller may try again. The address is given back last, so it is still ours.
-            self._pages[address] = page, steps
-            raise
 
     def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
         page, _ = self._pages[address]
@@ -57,9 +55,6 @@ class CudaIpc(Ipc):
             raise InvalidArgumentError("CUDA memory arrived without its file descriptor; export it again")
         page = self._context.ask(c_uint64, self._cuda.cuMemImportFromShareableHandle, descriptor, _DESCRIPTOR)
         return self._place(page, nbytes)
-
-    def close(self, address: int) -> None:
-        self.free(address)
 
     def _place(self, page: int, nbytes: int) -> int:
         """Take over `page` and map it in a reservation of its own."""

@@ -19,9 +19,10 @@ from dnnl_mem.drivers.level_zero.discovery import Device, Platform
 from dnnl_mem.drivers.level_zero.events import Events
 from dnnl_mem.drivers.level_zero.launches import Launch
 from dnnl_mem.drivers.level_zero.lists import CommandList
-from dnnl_mem.drivers.level_zero.loader import OUT_OF_MEMORY, failure, removing
+from dnnl_mem.drivers.level_zero.loader import OUT_OF_MEMORY, failure
 from dnnl_mem.drivers.level_zero.module import Module
 from dnnl_mem.drivers.level_zero.settings import Residency
+from dnnl_mem.drivers.native import removing
 from dnnl_mem.errors import Error, InvalidArgumentError
 
 _lock = threading.RLock()

@@ -29,9 +29,9 @@ import attrs
 
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.list_lock import Postponed
-from dnnl_mem.drivers.level_zero.loader import Loader, Watchdog, failure, removing
+from dnnl_mem.drivers.level_zero.loader import Loader, Watchdog, failure
 from dnnl_mem.drivers.level_zero.stamps import Stamps
-from dnnl_mem.drivers.native import poll
+from dnnl_mem.drivers.native import poll, removing
 from dnnl_mem.errors import Error, InvalidArgumentError
 
 _POOL_SIZE = 128

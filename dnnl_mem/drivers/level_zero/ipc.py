@@ -89,9 +89,6 @@ class DmaBufIpc(Ipc):
             self._lent[address] = lent
         return address
 
-    def close(self, address: int) -> None:
-        self.free(address)
-
     def _descriptor(self, address: int) -> int:
         exported = api.ExportFd(flags=_DMA_BUF, fd=-1)
         properties = api.AllocationProperties(exported)

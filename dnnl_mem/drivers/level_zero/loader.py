@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator
 from ctypes import byref, c_uint32, c_void_p
-from typing import Any, TypeVar
+from typing import Any
 
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.api import Result
@@ -24,9 +22,6 @@ _MISSING = frozenset({Result.ERROR_UNSUPPORTED_FEATURE, Result.ERROR_UNINITIALIZ
 _NAMES = {result.value: f"ZE_RESULT_{result.name}" for result in Result}
 
 _HANG_CHECK_SECONDS = 0.5
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 def failure(call: str, status: int, subject: str = "") -> Error:
@@ -110,18 +105,3 @@ class Watchdog:
 def check_release(call: str, status: int) -> None:
     if status and status not in _GONE:
         raise failure(call, status)
-
-
-@contextlib.contextmanager
-def removing(table: dict[K, V], key: K) -> Iterator[V | None]:
-    """Take out the entry, if any, of something that the block releases, and restore it if that is refused.
-
-    The entry goes first because another thread may be given the same handle or address once it is free.
-    """
-    entry = table.pop(key, None)
-    try:
-        yield entry
-    except Error:
-        if entry is not None:
-            table[key] = entry
-        raise

@@ -11,7 +11,8 @@ from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.budget import Budget
 from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.discovery import Device
-from dnnl_mem.drivers.level_zero.loader import failure, removing
+from dnnl_mem.drivers.level_zero.loader import failure
+from dnnl_mem.drivers.native import removing
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.errors import DriverError, Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 

@@ -10,7 +10,7 @@ from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.discovery import Device
-from dnnl_mem.drivers.level_zero.loader import removing
+from dnnl_mem.drivers.native import removing
 from dnnl_mem.errors import DriverError, Error
 
 
