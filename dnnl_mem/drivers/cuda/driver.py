@@ -41,12 +41,10 @@ from dnnl_mem.drivers.cuda.copies import CudaCopy2d, copy_in_pieces
 from dnnl_mem.drivers.cuda.devices import describe_device, read_attribute, supports
 from dnnl_mem.drivers.cuda.dialect import CudaDialect
 from dnnl_mem.drivers.cuda.ipc import CudaIpc
+from dnnl_mem.drivers.cuda.kernels.launches import CudaRowKernel, CudaStridedKernel
 from dnnl_mem.drivers.cuda.kernels.module import open_module
-from dnnl_mem.drivers.cuda.kernels.rows import CudaRowKernel
-from dnnl_mem.drivers.cuda.kernels.strided import CudaStridedKernel
-from dnnl_mem.drivers.cuda.pinned import PinnedMemory
+from dnnl_mem.drivers.cuda.pinned import CudaHostRegistration, PinnedMemory, has_registration_in
 from dnnl_mem.drivers.cuda.pointers import locate, pinned_bytes
-from dnnl_mem.drivers.cuda.registration import CudaHostRegistration, has_registration_in
 from dnnl_mem.drivers.cuda.status import ask, error_for
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
 from dnnl_mem.drivers.native import poll, removing

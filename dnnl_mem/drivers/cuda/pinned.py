@@ -1,4 +1,4 @@
-"""Pinned host memory, by the quickest way that this machine offers.
+"""Pinned host memory: the user's, pinned in place, and ours, made in the quickest way available.
 
 `cuMemHostAlloc` maps shared anonymous memory and pins it, 4 KiB at a time. Mapping the same kind of memory
 in huge pages and registering it takes less than half as long. It must be shared: Linux copies private pinned
@@ -7,15 +7,59 @@ pages at every fork, or before 5.12 lets the parent lose them.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from ctypes import c_uint64
 from typing import ClassVar
 
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.context import CudaContext
-from dnnl_mem.drivers.cuda.registration import REGISTER_FLAGS
+from dnnl_mem.drivers.groups import HostRegistration
+from dnnl_mem.errors import Error
 
 _ALLOCATE_FLAGS = bindings.CU_MEMHOSTALLOC_PORTABLE | bindings.CU_MEMHOSTALLOC_DEVICEMAP
+_REGISTER_FLAGS = bindings.CU_MEMHOSTREGISTER_PORTABLE | bindings.CU_MEMHOSTREGISTER_DEVICEMAP
+
+# CUDA has one table of registrations for the process, so we have one too. A registration dies with the
+# context that made it, so each keeps a reference to that context.
+_registered: dict[int, CudaContext] = {}
+
+
+def has_registration_in(address: int, nbytes: int) -> bool:
+    """Whether a registration of the user's memory starts in a range."""
+    return any(address <= start < address + nbytes for start in _registered.copy())
+
+
+class CudaHostRegistration(HostRegistration):
+    domain = "cuda"
+    granularity = 1
+
+    def __init__(self, context: CudaContext) -> None:
+        self._context = context
+
+    def register(self, address: int, nbytes: int, read_only: bool) -> None:
+        context = self._context.share()
+        register = context.cuda.cuMemHostRegister_v2
+        try:
+            # Writable is tried first even for a read-only buffer, which may have a writable alias.
+            if not read_only:
+                context.call(register, address, nbytes, _REGISTER_FLAGS)
+            elif context.attempt(register, address, nbytes, _REGISTER_FLAGS):
+                context.call(
+                    register, address, nbytes, _REGISTER_FLAGS | bindings.CU_MEMHOSTREGISTER_READ_ONLY
+                )
+        except BaseException:
+            context.close()
+            raise
+        _registered[address] = context
+
+    def unregister(self, address: int) -> None:
+        context = _registered[address]
+        context.release(context.cuda.cuMemHostUnregister, address)
+        del _registered[address]
+        # The registration is gone, so an error now would ask the caller to repeat what cannot be repeated.
+        with suppress(Error):
+            context.close()
 
 
 class PinnedMemory:
@@ -42,11 +86,11 @@ class PinnedMemory:
             context.release(context.cuda.cuMemFreeHost, address)
 
     def _register(self, nbytes: int) -> int | None:
-        if (mapping := host_memory.map_huge_pages(nbytes)) is None:
+        if (mapped := host_memory.map_huge_pages(nbytes)) is None:
             return None
-        owner, address = mapping
-        self._mappings[address] = owner
-        if self._context.attempt(self._context.cuda.cuMemHostRegister_v2, address, nbytes, REGISTER_FLAGS):
+        mapping, address = mapped
+        self._mappings[address] = mapping
+        if self._context.attempt(self._context.cuda.cuMemHostRegister_v2, address, nbytes, _REGISTER_FLAGS):
             del self._mappings[address]
             return None
         return address
