@@ -77,10 +77,6 @@ class Result(enum.IntEnum):
     ERROR_UNKNOWN = 0x7FFFFFFE
 
 
-TYPES: dict[str, type[ctypes.Structure]] = {}
-"""Each structure below, by its C name."""
-
-
 class Tagged(ctypes.Structure):
     """A structure that starts with `stype` and `pNext`. It sets the first, and keeps `extension` alive."""
 
@@ -94,9 +90,7 @@ class Tagged(ctypes.Structure):
 
 def _tagged(name: str, structure_type: int, /, **fields: Any) -> type[Tagged]:
     layout = [("stype", c_uint32), ("pNext", c_void_p), *fields.items()]
-    declared: type[Tagged] = type(name, (Tagged,), {"_fields_": layout, "structure_type": structure_type})
-    TYPES[name] = declared
-    return declared
+    return type(name, (Tagged,), {"_fields_": layout, "structure_type": structure_type})
 
 
 class ExtensionProperties(ctypes.Structure):
@@ -112,12 +106,6 @@ class CopyRegion(ctypes.Structure):
         (name, c_uint32) for name in ("originX", "originY", "originZ", "width", "height", "depth")
     )
 
-
-TYPES.update(
-    ze_driver_extension_properties_t=ExtensionProperties,
-    ze_group_count_t=GroupCount,
-    ze_copy_region_t=CopyRegion,
-)
 
 InitDriverTypeDesc = _tagged("ze_init_driver_type_desc_t", 0x20021, flags=c_uint32)
 DriverProperties = _tagged("ze_driver_properties_t", 0x1, uuid=c_uint8 * 16, driverVersion=c_uint32)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from ctypes import byref, c_uint32, c_void_p
+from ctypes import c_uint32, c_void_p
 
 import attrs
 
@@ -19,7 +19,6 @@ from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.events import CLOSING_WAIT_SECONDS, Events
 from dnnl_mem.drivers.level_zero.lists import SIGNAL_SECONDS, CommandList
-from dnnl_mem.drivers.level_zero.loader import Loader
 from dnnl_mem.errors import Error, InvalidArgumentError
 
 
@@ -35,9 +34,7 @@ class _Adoption:
 class BorrowedEvents:
     """The adopted events of one context."""
 
-    def __init__(self, ze: Loader, context: int, events: Events) -> None:
-        self._ze = ze
-        self._context = context
+    def __init__(self, events: Events) -> None:
         self._events = events
         self._numbers = itertools.count(-1, -1)
         self._adoptions: dict[int, _Adoption] = {}
@@ -49,19 +46,18 @@ class BorrowedEvents:
         """Number an event, after whichever checks this loader has the queries for."""
         if not handle:
             raise InvalidArgumentError("0 is no event; pass a ze_event_handle_t")
-        ze = self._ze
-        pool, owner, flags, scope = c_void_p(), c_void_p(), c_uint32(), c_uint32()
-        ze.attempt("zeEventGetSignalScope", handle, byref(scope))
-        host_visible = bool(scope.value & api.EVENT_SCOPE_FLAG_HOST)
+        ze, context = device.platform.ze, self._events.context
+        scope = ze.ask(c_uint32, "zeEventGetSignalScope", handle) or 0
+        host_visible = bool(scope & api.EVENT_SCOPE_FLAG_HOST)
         # A counter-based event has no pool.
-        if ze.attempt("zeEventGetEventPool", handle, byref(pool)) and pool:
-            if ze.attempt("zeEventPoolGetContextHandle", pool, byref(owner)) and owner.value != self._context:
+        if pool := ze.ask(c_void_p, "zeEventGetEventPool", handle):
+            if (theirs := ze.ask(c_void_p, "zeEventPoolGetContextHandle", pool)) not in (None, context):
                 raise InvalidArgumentError(
-                    f"event {handle:#x} belongs to context {owner.value or 0:#x}, not {self._context:#x}; "
+                    f"event {handle:#x} belongs to context {theirs:#x}, not {context:#x}; "
                     "borrow that context with Engine.from_native"
                 )
-            ze.attempt("zeEventPoolGetFlags", pool, byref(flags))
-            host_visible &= bool(flags.value & api.EVENT_POOL_FLAG_HOST_VISIBLE)
+            flags = ze.ask(c_uint32, "zeEventPoolGetFlags", pool) or 0
+            host_visible &= bool(flags & api.EVENT_POOL_FLAG_HOST_VISIBLE)
         event = next(self._numbers)
         self._adoptions[event] = _Adoption(handle, device, host_visible)
         return event
@@ -74,7 +70,7 @@ class BorrowedEvents:
         if adoption.host_visible:
             return self._events.wait_natively(adoption.handle, timeout, adoption.device.watchdog)
         if not adoption.proxies:
-            proxy_list = CommandList.create(adoption.device, self._context, self._events, copies=False)
+            proxy_list = CommandList.create(adoption.device, self._events, copies=False)
             # The native list outlives `close` until its proxy is reset.
             with contextlib.closing(proxy_list):
                 adoption.proxies.append(proxy_list.signal(adoption.handle))

@@ -17,33 +17,29 @@ class Budget:
     def __init__(self, name: str, capacity: int | None, parent: Budget | None = None) -> None:
         self._name = name
         self._capacity = capacity
-        self._parent = parent
+        self._chain: tuple[Budget, ...] = (self, *parent._chain) if parent else (self,)
         self._used = 0
         self._lock: threading.RLock = parent._lock if parent else threading.RLock()
 
     def charge(self, nbytes: int) -> None:
         """Count `nbytes` as used, or raise and count nothing."""
         self._add(nbytes)
-        budget: Budget | None = self
-        while budget is not None:
+        for budget in self._chain:
             if budget._capacity is not None and budget._used > budget._capacity:
                 self._add(-nbytes)
                 raise OutOfMemoryError(
                     f"{nbytes} bytes do not fit in {budget._name}, which has {budget._capacity} "
                     f"with {budget._used} allocated by this process"
                 )
-            budget = budget._parent
 
     def refund(self, nbytes: int) -> None:
         self._add(-nbytes)
 
     def remaining(self) -> int | None:
-        own = None if self._capacity is None else max(self._capacity - self._used, 0)
-        inherited = self._parent.remaining() if self._parent else None
-        return min((each for each in (own, inherited) if each is not None), default=None)
+        rooms = (max(each._capacity - each._used, 0) for each in self._chain if each._capacity is not None)
+        return min(rooms, default=None)
 
     def _add(self, nbytes: int) -> None:
         with self._lock:
-            self._used += nbytes
-            if self._parent is not None:
-                self._parent._add(nbytes)
+            for budget in self._chain:
+                budget._used += nbytes

@@ -46,7 +46,7 @@ class LevelZeroContext:
         self._closing = False
         self.lists: dict[int, CommandList] = {}
         self.events = Events(self.ze, self.handle)
-        self.borrowed_events = BorrowedEvents(self.ze, self.handle, self.events)
+        self.borrowed_events = BorrowedEvents(self.events)
         self._modules: dict[Device, Module] = {}
         self._peers: dict[tuple[Device, Device], bool] = {}
         self._resident: dict[int, tuple[Kind, Device, int]] = {}
@@ -161,9 +161,8 @@ class LevelZeroContext:
         if owner in (device, device.parent):
             return True
         if (device, owner) not in self._peers:
-            answer = c_uint8()
-            self.ze.attempt("zeDeviceCanAccessPeer", device.handle, owner.handle, byref(answer))
-            self._peers[device, owner] = bool(answer.value)
+            answer = self.ze.ask(c_uint8, "zeDeviceCanAccessPeer", device.handle, owner.handle)
+            self._peers[device, owner] = bool(answer)
         return self._peers[device, owner]
 
     def belongs_elsewhere(self, base: int) -> bool:

@@ -232,9 +232,7 @@ def _shares_descriptors(ze: Loader, device: int) -> bool:
 
 
 def _virtual_page_size(ze: Loader, context: int, device: int, nbytes: int) -> int | None:
-    size = c_size_t()
-    ze.attempt("zeVirtualMemQueryPageSize", context, device, nbytes, byref(size))
-    return size.value or None
+    return ze.ask(c_size_t, "zeVirtualMemQueryPageSize", context, device, nbytes) or None
 
 
 def _allocation_page_size(ze: Loader, context: int, device: int) -> int | None:

@@ -92,7 +92,7 @@ class LevelZeroDriver(Driver):
 
     def create_stream(self, priority: Priority = Priority.NORMAL) -> int:
         try:
-            commands = CommandList.create(self._device, self._context.handle, self._events, priority)
+            commands = CommandList.create(self._device, self._events, priority)
         except (DriverError, UnsupportedError) as error:
             # Intel's driver fails where it has no hardware context of low priority.
             if priority is Priority.NORMAL or isinstance(error, DeviceLostError):
@@ -105,9 +105,7 @@ class LevelZeroDriver(Driver):
         self._context.drop_list(stream)
 
     def adopt_stream(self, stream: int) -> None:
-        self._context.use_list(
-            stream, lambda: CommandList.borrow(self._device, self._context.handle, self._events, stream)
-        )
+        self._context.use_list(stream, lambda: CommandList.borrow(self._device, self._events, stream))
         try:
             runs_on = self._lists[stream].device
             if not self._context.reaches(runs_on, self._device):

@@ -55,7 +55,7 @@ class Events:
 
     def __init__(self, ze: Loader, context: int) -> None:
         self._ze = ze
-        self._context = context
+        self.context = context
         self.stamps = Stamps(ze, context)
         self._pools: list[int] = []
         # A slot is a pool and an index in it.
@@ -195,9 +195,7 @@ class Events:
             self._destroy_if_unused(signaller)
         self.stamps.destroy()
         self._free_slots.clear()
-        while self._pools:
-            self._ze.release("zeEventPoolDestroy", self._pools[-1])
-            self._pools.pop()
+        self._ze.release_all("zeEventPoolDestroy", self._pools)
 
     def _recycle(self, events: deque[int], most: int) -> None:
         for _ in range(min(most, len(events))):
@@ -264,7 +262,7 @@ class Events:
             return self._free_slots.popleft()
         except IndexError:
             desc = api.EventPoolDesc(flags=api.EVENT_POOL_FLAG_HOST_VISIBLE, count=_POOL_SIZE)
-            pool = self._ze.create("zeEventPoolCreate", self._context, byref(desc), 0, None)
+            pool = self._ze.create("zeEventPoolCreate", self.context, byref(desc), 0, None)
             self._pools.append(pool)
             self._free_slots.extend([(pool, index) for index in range(1, _POOL_SIZE)])
             return pool, 0

@@ -41,9 +41,8 @@ class HostImport(HostRegistration):
                 return None
             functions[name] = prototype(address.value)
         # These functions bypass the loader, which may have wrapped the driver's handle in one of its own.
-        unwrapped = c_void_p(driver)
-        ze.attempt("zelLoaderTranslateHandle", api.ZEL_HANDLE_DRIVER, driver, byref(unwrapped))
-        return cls(unwrapped.value or driver, functions)
+        unwrapped = ze.ask(c_void_p, "zelLoaderTranslateHandle", api.ZEL_HANDLE_DRIVER, driver)
+        return cls(unwrapped or driver, functions)
 
     def register(self, address: int, nbytes: int, read_only: bool) -> None:
         starts = self._starts[address] = []

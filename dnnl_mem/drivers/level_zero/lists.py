@@ -46,14 +46,11 @@ _PRIORITIES = {
 class CommandList:
     """One immediate list. The length of `users` counts its creation and its adoptions."""
 
-    def __init__(
-        self, device: Device, context: int, events: Events, handle: int, *, in_order: bool, owned: bool
-    ) -> None:
+    def __init__(self, device: Device, events: Events, handle: int, *, in_order: bool, owned: bool) -> None:
         self.handle = handle
         self.device = device
         self.users: list[None] = []
         self._ze = device.platform.ze
-        self._context = context
         self._events = events
         self._signaller = Signaller(handle, device.watchdog)
         self._in_order = in_order
@@ -68,16 +65,10 @@ class CommandList:
 
     @classmethod
     def create(
-        cls,
-        device: Device,
-        context: int,
-        events: Events,
-        priority: Priority = Priority.NORMAL,
-        *,
-        copies: bool = True,
+        cls, device: Device, events: Events, priority: Priority = Priority.NORMAL, *, copies: bool = True
     ) -> CommandList:
         """Create a list. With `copies`, ask the driver to run its copies on a copy engine."""
-        platform = device.platform
+        platform, context = device.platform, events.context
 
         def create_with(flags: int) -> CommandList:
             desc = api.QueueDesc(
@@ -87,7 +78,7 @@ class CommandList:
                 priority=_PRIORITIES[priority],
             )
             handle = platform.ze.create("zeCommandListCreateImmediate", context, device.handle, byref(desc))
-            return cls(device, context, events, handle, in_order=bool(flags), owned=True)
+            return cls(device, events, handle, in_order=bool(flags), owned=True)
 
         wanted = [api.COMMAND_QUEUE_FLAG_IN_ORDER] if platform.in_order_lists else []
         if wanted and copies and platform.offloads_copies:
@@ -102,33 +93,32 @@ class CommandList:
         return create_with(0)
 
     @classmethod
-    def borrow(cls, device: Device, context: int, events: Events, handle: int) -> CommandList:
+    def borrow(cls, device: Device, events: Events, handle: int) -> CommandList:
         """Use someone else's list, after whichever checks this loader has the queries for."""
-        ze = device.platform.ze
-        immediate, owner, runs_on, ordinal, flags = c_uint8(), c_void_p(), c_void_p(), c_uint32(), c_uint32()
+        ze, context = device.platform.ze, events.context
         if not handle:
             raise InvalidArgumentError("0 is no command list; pass a ze_command_list_handle_t")
-        if ze.attempt("zeCommandListIsImmediate", handle, byref(immediate)) and not immediate.value:
+        if ze.ask(c_uint8, "zeCommandListIsImmediate", handle) == 0:
             raise InvalidArgumentError(
                 f"command list {handle:#x} is not immediate; create it with zeCommandListCreateImmediate"
             )
-        if ze.attempt("zeCommandListGetContextHandle", handle, byref(owner)) and owner.value != context:
+        if (theirs := ze.ask(c_void_p, "zeCommandListGetContextHandle", handle)) not in (None, context):
             raise InvalidArgumentError(
-                f"command list {handle:#x} belongs to context {owner.value or 0:#x}, not {context:#x}; "
+                f"command list {handle:#x} belongs to context {theirs:#x}, not {context:#x}; "
                 "borrow that context with Engine.from_native"
             )
-        ze.attempt("zeCommandListGetDeviceHandle", handle, byref(runs_on))
-        device = device.platform.devices.get(runs_on.value or 0, device)
-        if ze.attempt("zeCommandListGetOrdinal", handle, byref(ordinal)):
+        runs_on = ze.ask(c_void_p, "zeCommandListGetDeviceHandle", handle)
+        device = device.platform.devices.get(runs_on or 0, device)
+        if (ordinal := ze.ask(c_uint32, "zeCommandListGetOrdinal", handle)) is not None:
             limits = device.fill_limits
-            if ordinal.value >= len(limits) or limits[ordinal.value] < fills.widths(device)[-1]:
+            if ordinal >= len(limits) or limits[ordinal] < fills.widths(device)[-1]:
                 raise InvalidArgumentError(
-                    f"command list {handle:#x} is in queue group {ordinal.value}, which cannot do all fills "
+                    f"command list {handle:#x} is in queue group {ordinal}, which cannot do all fills "
                     f"on {device.info.name}; pass a list of group {device.ordinal}"
                 )
-        ze.attempt("zeCommandListImmediateGetFlags", handle, byref(flags))
-        in_order = device.platform.in_order_lists and bool(flags.value & api.COMMAND_QUEUE_FLAG_IN_ORDER)
-        return cls(device, context, events, handle, in_order=in_order, owned=False)
+        flags = ze.ask(c_uint32, "zeCommandListImmediateGetFlags", handle) or 0
+        in_order = device.platform.in_order_lists and bool(flags & api.COMMAND_QUEUE_FLAG_IN_ORDER)
+        return cls(device, events, handle, in_order=in_order, owned=False)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
         self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
@@ -172,7 +162,7 @@ class CommandList:
     def signal(self, awaited: int | None) -> int:
         """An event that follows the `awaited` one, or else the work so far."""
         if not self._owned and not self._proxy_lists:
-            self._proxy_lists.append(self.create(self.device, self._context, self._events, copies=False))
+            self._proxy_lists.append(self.create(self.device, self._events, copies=False))
         event = self._events.take(self._signaller)
         barrier = self._bind(_BARRIER, event, *_waiting_for(awaited))
         # A wait must come before whatever its caller queues next, so it cannot be postponed.

@@ -57,6 +57,11 @@ class Loader(Library):
             raise failure(name, status)
         return not status
 
+    def ask(self, result_type: Any, name: str, *args: object) -> int | None:
+        """`attempt` a function whose last argument receives a number. Return that, or else `None`."""
+        result = result_type()
+        return (result.value or 0) if self.attempt(name, *args, byref(result)) else None
+
     def create(self, name: str, *args: object) -> int:
         """Call a function whose last argument receives a handle or an address, and return that."""
         handle = c_void_p()
@@ -66,6 +71,12 @@ class Loader(Library):
     def release(self, name: str, *args: object) -> None:
         """Call a function that releases something. It succeeds if the device is lost or the driver gone."""
         check_release(name, getattr(self, name)(*args))
+
+    def release_all(self, name: str, handles: list[int], *args: object) -> None:
+        """`release` each handle, which follows `args`. One that is refused stays in the list."""
+        while handles:
+            self.release(name, *args, handles[-1])
+            handles.pop()
 
     def describe(self, name: str, handle: int, properties: api.Tagged) -> Any:
         """Have a `Get...Properties` function fill in `properties`, and return them."""

@@ -76,10 +76,8 @@ class Module:
     def destroy(self) -> None:
         """Destroy the kernels and the module. No list may be running one."""
         self._idle.clear()
-        for name, handles in (("zeKernelDestroy", self._kernels), ("zeModuleDestroy", self._handles)):
-            while handles:
-                self._ze.release(name, handles[-1])
-                handles.pop()
+        self._ze.release_all("zeKernelDestroy", self._kernels)
+        self._ze.release_all("zeModuleDestroy", self._handles)
 
     def _build(self) -> int:
         code = spirv()

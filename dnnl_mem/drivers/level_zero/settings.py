@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
+import os
 import re
 from collections.abc import Mapping
+from ctypes import CFUNCTYPE, byref, c_char_p, c_int, c_long, c_void_p
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError
 
@@ -13,8 +16,7 @@ PREFIXES = ("UR_L0_", "SYCL_PI_LEVEL_ZERO_")
 RELAXED_LIMITS = "UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS"
 
 _DEFAULT_RESIDENCY = 0x002
-# As C's strtol in base 0: hexadecimal, octal or decimal, and whatever follows is ignored.
-_C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]0*([0-9a-fA-F]+)|(0[0-7]*)|([1-9][0-9]{0,10}))", re.ASCII)
+_strtol = CFUNCTYPE(c_long, c_char_p, c_void_p, c_int)(("strtol", _os.libc))
 
 
 class Residency(enum.IntEnum):
@@ -47,10 +49,7 @@ def relaxed_limits(environ: Mapping[str, str]) -> bool:
 
 
 def _c_int(text: str) -> int | None:
-    match = _C_INTEGER.match(text)
-    if match is None:
-        return None
-    sign, hexadecimal, octal, decimal = match.groups()
-    digits, base = (hexadecimal, 16) if hexadecimal else (octal, 8) if octal else (decimal, 10)
-    value = int(sign + digits, base)
-    return value if -(2**31) <= value < 2**31 else None
+    """Read a hexadecimal, octal or decimal `int` as C does, ignoring whatever follows it."""
+    start, rest = os.fsencode(text), c_char_p()
+    value: int = _strtol(start, byref(rest), 0)
+    return value if rest.value != start and -(2**31) <= value < 2**31 else None

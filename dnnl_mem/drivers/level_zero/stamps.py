@@ -111,9 +111,7 @@ class Stamps:
         """Free the stamps' memory. No list may write to it any more."""
         self._stamps.clear()
         self._free.clear()
-        while self._pages:
-            self._ze.release("zeMemFree", self._context, self._pages[-1])
-            self._pages.pop()
+        self._ze.release_all("zeMemFree", self._pages, self._context)
 
     def _complete(self, event: int) -> _Stamp:
         if event not in self._stamps:

@@ -15,6 +15,12 @@ from tests.support import run_python
 
 HEADERS = ["stdbool.h", "level_zero/ze_api.h", "level_zero/loader/ze_loader.h"]
 NONE, OWN, PEERS = Residency
+TYPES = {
+    "ze_driver_extension_properties_t": api.ExtensionProperties,
+    "ze_group_count_t": api.GroupCount,
+    "ze_copy_region_t": api.CopyRegion,
+    **{tagged.__name__: tagged for tagged in api.Tagged.__subclasses__()},
+}
 
 
 def header_text():
@@ -27,13 +33,13 @@ def test_sizes_offsets_and_constants_match_the_header():
     numbers = {name: value for name, value in vars(api).items() if name.isupper() and isinstance(value, int)}
     constants = {name if name.startswith("ZEL_") else f"ZE_{name}": value for name, value in numbers.items()}
     constants |= {f"ZE_RESULT_{result.name}": result for result in api.Result}
-    for name, declared in api.TYPES.items():
+    for name, declared in TYPES.items():
         if issubclass(declared, api.Tagged):
             constants[f"ZE_STRUCTURE_TYPE_{name[3:-2].upper()}"] = declared.structure_type
     extension = api.USABLE_MEMORY_EXTENSION.decode()
     constants[f'__builtin_strcmp(ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME, "{extension}")'] = 0
 
-    assert headers.mismatches(HEADERS, [intel_packages.headers()], types=api.TYPES, constants=constants) == []
+    assert headers.mismatches(HEADERS, [intel_packages.headers()], types=TYPES, constants=constants) == []
 
 
 @pytest.mark.rig("fake_level_zero")
