@@ -16,7 +16,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from dnnl_mem.drivers.ascend import bindings
@@ -27,6 +26,7 @@ from dnnl_mem.drivers.ascend.runtime import AscendContext, expecting_refusals, p
 from dnnl_mem.drivers.ascend.waiting import Waiter
 from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.drivers.groups import Copy2d
+from dnnl_mem.drivers.host_walks import MEMORY
 from dnnl_mem.errors import DeviceLostError, Error, OutOfMemoryError
 
 UP, DOWN, ACROSS = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST, Direction.DEVICE_TO_DEVICE
@@ -200,5 +200,4 @@ class AscendCopy2d(Copy2d):
 
 def _runs(address: int, pitch: int, tile: Rectangle) -> NDArray[np.uint8]:
     """One side of a tile, in memory that the host can touch."""
-    first = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(address))
-    return as_strided(first, (tile.height, tile.width), (pitch, 1))
+    return np.ndarray((tile.height, tile.width), np.uint8, MEMORY, address - 1, (pitch, 1))

@@ -23,8 +23,7 @@ from dnnl_mem.drivers.ascend.memory import ALIGNMENT, Memory
 from dnnl_mem.drivers.ascend.options import MemoryType, Options, parse
 from dnnl_mem.drivers.ascend.registration import AscendHostRegistration
 from dnnl_mem.drivers.ascend.runtime import AscendContext, passes
-from dnnl_mem.drivers.ascend.timing import seconds_between
-from dnnl_mem.drivers.ascend.waiting import Waiter
+from dnnl_mem.drivers.ascend.waiting import Waiter, seconds_between
 from dnnl_mem.drivers.base import Allocation, Direction, Driver, Kind, NativeHandles, Priority, Traits
 from dnnl_mem.drivers.dialect import EXTENSION, Dialect
 from dnnl_mem.errors import DriverError, InvalidArgumentError, OutOfMemoryError, UnsupportedError
@@ -138,10 +137,8 @@ class AscendDriver(Driver):
         if priority is Priority.LOW:
             # Huawei's manual calls the priority reserved, so a release may refuse it.
             stream = ctypes.c_void_p()
-            if (
-                self._context.attempt("aclrtCreateStreamWithConfig", stream, _LEAST_PRIORITY, 0)
-                and stream.value
-            ):
+            created = self._context.attempt("aclrtCreateStreamWithConfig", stream, _LEAST_PRIORITY, 0)
+            if created and stream.value:
                 return stream.value
         return self._context.create("aclrtCreateStream")
 
@@ -151,11 +148,8 @@ class AscendDriver(Driver):
 
     def adopt_stream(self, stream: int) -> None:
         flags = ctypes.c_uint32()
-        if (
-            stream
-            and self._context.attempt("aclrtStreamGetFlags", stream, flags)
-            and flags.value & _UNWAITABLE
-        ):
+        known = stream and self._context.attempt("aclrtStreamGetFlags", stream, flags)
+        if known and flags.value & _UNWAITABLE:
             raise InvalidArgumentError(
                 f"stream {stream:#x} has flags {flags.value:#x}, so the host cannot wait for it; "
                 "pass an ordinary stream"

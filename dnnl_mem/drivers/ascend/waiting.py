@@ -1,4 +1,4 @@
-"""Events, and waiting for them and for streams.
+"""Events, the time between them, and waiting for them and for streams.
 
 - A native wait cannot be interrupted, and the runtime treats one that times out as a failure: it logs errors,
   takes a snapshot of the device and leaves a task behind. So we poll. Once the work has ended we make one
@@ -9,6 +9,9 @@
   a pending marker is kept in a table for the next wait. Whoever takes it from the table must release it or
   put it back.
 - An event is recorded only once, because not every kind of Ascend event can be recorded again.
+- The first chips report an event complete before the runtime has fetched its time. A native wait fetches it.
+- Given events in the wrong order, the runtime answers with a negative time, with a refusal, or on the
+  Ascend 950 with an unsigned difference. That chip also computes with a time that is missing.
 """
 
 from __future__ import annotations
@@ -18,14 +21,19 @@ import math
 import time
 
 from dnnl_mem.drivers.ascend import bindings
+from dnnl_mem.drivers.ascend.bindings import Status
 from dnnl_mem.drivers.ascend.runtime import AscendContext
 from dnnl_mem.drivers.native import poll
-from dnnl_mem.errors import UnsupportedError
+from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 
 # How long we poll the stream itself. Most waits end within this, and need no marker.
 _UNMARKED_SECONDS = 0.0002
 # The limit of the native wait, which takes time only if another thread has just queued more work.
 _OUTCOME_MILLISECONDS = 100
+# Thirty years. An unsigned difference is centuries, even with a tick of one nanosecond.
+_IMPOSSIBLE_MILLISECONDS = 1e12
+# An event that was never recorded gives INTERNAL_ERROR, and one shared between processes NOT_SUPPORT.
+_NO_TIME = {Status.RT_EVENT_TIMESTAMP_INVALID, Status.RT_INTERNAL_ERROR, Status.RT_FEATURE_NOT_SUPPORT}
 
 
 class Waiter:
@@ -93,7 +101,7 @@ class Waiter:
             self._context.call("aclrtSynchronizeStream", stream)
             return
         status = self._context.status(call, stream, _OUTCOME_MILLISECONDS)
-        if status and status != bindings.Status.RT_STREAM_SYNC_TIMEOUT:
+        if status and status != Status.RT_STREAM_SYNC_TIMEOUT:
             raise self._context.error(call, status)
 
     def _create_event(self, timing: bool) -> int:
@@ -116,3 +124,27 @@ class Waiter:
         state = ctypes.c_int32()
         self._context.call("aclrtStreamQuery", stream, state)
         return state.value == bindings.STREAM_STATUS_COMPLETE
+
+
+def seconds_between(context: AscendContext, start: int, end: int) -> float:
+    for event in (start, end):
+        context.call("aclrtSynchronizeEvent", event)
+        # Releases that lack this call are older than the Ascend 950.
+        if context.acl.has(call := "aclrtEventGetTimestamp"):
+            status = context.status(call, event, ctypes.c_uint64())
+            if status == Status.RT_EVENT_TIMESTAMP_INVALID:
+                raise _no_time(call, status)
+    call, milliseconds = "aclrtEventElapsedTime", ctypes.c_float()
+    status, sign = context.status(call, milliseconds, start, end), 1
+    if status == Status.RT_EVENT_TIMESTAMP_REVERSAL or milliseconds.value > _IMPOSSIBLE_MILLISECONDS:
+        status, sign = context.status(call, milliseconds, end, start), -1
+    if status:
+        raise _no_time(call, status) if status in _NO_TIME else context.error(call, status)
+    return sign * milliseconds.value / 1000
+
+
+def _no_time(call: str, status: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"one of these events has no time ({call} returned {status}); use events that were created with "
+        "ACL_EVENT_TIME_LINE and have been recorded"
+    )
