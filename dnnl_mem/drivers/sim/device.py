@@ -18,7 +18,6 @@ from dnnl_mem.drivers.base import Kind, NativeHandles, Unique
 from dnnl_mem.drivers.sim.accesses import Access
 from dnnl_mem.drivers.sim.kernels import Operand, accesses_of, argument, declared_end, no_bytes
 from dnnl_mem.drivers.sim.memory import KINDS, NAME, Area, Memory, Role, Uses
-from dnnl_mem.drivers.sim.pages import Pager
 from dnnl_mem.drivers.sim.queues import Event, MisuseError, Queue, Work
 from dnnl_mem.drivers.sim.races import History, Race, RaceError, RaceWarning
 from dnnl_mem.errors import DeviceLostError, DriverError, InvalidArgumentError, UnsupportedError
@@ -101,10 +100,8 @@ class SimulatedDevice(Unique):
         self._native = NativeHandles(context=next(handles), device=next(handles), driver=0)
         self._lock = _os.new_lock()
         self._memory = Memory(capacity, bool(poison), self._native.context)
-        self._pager = Pager(self._memory)
-        self._virtual_memory = bool(virtual_memory)
-        self._strided_kernel = bool(strided_kernel)
-        self._copy_2d = bool(copy_2d)
+        optional = {"virtual_memory": virtual_memory, "strided_kernel": strided_kernel, "copy_2d": copy_2d}
+        self._abilities = frozenset(name for name, wanted in optional.items() if wanted)
         self._queues: dict[int, Queue] = {}
         self._events: dict[int, Event] = {}
         self._history = History()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Sequence
 from typing import cast
 
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.base import Allocation, DeviceInfo, Direction, Driver, Kind, Priority, Traits
 from dnnl_mem.drivers.dialect import EXTENSION, Dialect
-from dnnl_mem.drivers.groups import HostRegistration, Ipc, VirtualMemory
+from dnnl_mem.drivers.groups import HostRegistration, Ipc
 from dnnl_mem.drivers.host_memory import SharedMemory
 from dnnl_mem.drivers.sim.calls import Connection, Part, driver_call
 from dnnl_mem.drivers.sim.checker import SimChecker
@@ -17,39 +16,12 @@ from dnnl_mem.drivers.sim.clocks import Point, note_awaited
 from dnnl_mem.drivers.sim.copies import SimCopy2d, SimStridedKernel, queue_copy, queue_fill
 from dnnl_mem.drivers.sim.device import MISUSE, SimulatedDevice, handles
 from dnnl_mem.drivers.sim.memory import KINDS, NAME, PAGE_SIZE, Role
+from dnnl_mem.drivers.sim.pages import SimVirtualMemory
 from dnnl_mem.drivers.sim.queues import Event, MisuseError, Queue, Work, finish
 from dnnl_mem.errors import DriverError, InvalidArgumentError
 
 Target = tuple[Work | None, Point]
 """The work that a wait needs to finish, and the point that the host is then ordered after."""
-
-
-class _VirtualMemory(Part, VirtualMemory):
-    page_size = PAGE_SIZE
-
-    @driver_call("reserve")
-    def reserve(self, nbytes: int) -> int:
-        return self.device._pager.reserve(nbytes)
-
-    @driver_call("release", releases=True)
-    def release(self, address: int, nbytes: int) -> None:
-        self.device._pager.release(address, nbytes)
-
-    @driver_call("allocate")
-    def create_page(self, nbytes: int) -> int:
-        return self.device._pager.create_page(nbytes)
-
-    @driver_call("free", releases=True)
-    def destroy_page(self, page: int) -> None:
-        self.device._pager.destroy_page(page)
-
-    @driver_call("map")
-    def map(self, address: int, pages: Sequence[int], nbytes: int) -> None:
-        self.device._pager.map(address, pages, nbytes)
-
-    @driver_call("unmap", releases=True)
-    def unmap(self, address: int, count: int, nbytes: int) -> None:
-        self.device._pager.unmap(address, count, nbytes)
 
 
 class _HostRegistration(Part, HostRegistration):
@@ -110,16 +82,12 @@ class SimDriver(Part, Driver):
         self.host_registration = _HostRegistration(self._connection)
         self.ipc = _Ipc(self._connection)
         self.checker = SimChecker(self._connection)
-        abilities = {"host_registration", "ipc"}
-        if device._virtual_memory:
-            self.virtual_memory = _VirtualMemory(self._connection)
-            abilities.add("virtual_memory")
-        if device._strided_kernel:
+        if "virtual_memory" in device._abilities:
+            self.virtual_memory = SimVirtualMemory(self._connection)
+        if "strided_kernel" in device._abilities:
             self.strided_kernel = SimStridedKernel(self._connection)
-            abilities.add("strided_kernel")
-        if device._copy_2d:
+        if "copy_2d" in device._abilities:
             self.copy_2d = SimCopy2d(self._connection)
-            abilities.add("copy_2d")
         self.info = DeviceInfo(
             name=NAME,
             backend="sim",
@@ -129,13 +97,13 @@ class SimDriver(Part, Driver):
             max_allocation=self._memory.capacity,
             page_size=PAGE_SIZE,
             kinds=KINDS,
-            abilities=frozenset(abilities),
+            abilities=device._abilities | {"host_registration", "ipc"},
         )
         self.traits = Traits(
             identity=self.host_registration.domain,
             fill_widths=(1, 2, 4),
             event_domain=self.host_registration.domain,
-            prefers_virtual_memory=device._virtual_memory,
+            prefers_virtual_memory=self.virtual_memory is not None,
         )
         self.dialect = Dialect((EXTENSION, 0))
 

@@ -25,15 +25,6 @@ class Operand(Protocol):
     def nbytes(self) -> int: ...
 
 
-@runtime_checkable
-class _View(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def strides(self) -> tuple[int, ...]: ...
-
-
 def accesses_of(name: str, operands: Iterable[Operand], stream: int, empty: set[int]) -> list[Access]:
     """The accesses of a kernel's operands. An empty operand has none, and its address is added to `empty`."""
     if isinstance(operands, Operand) or not isinstance(operands, Iterable):
@@ -43,7 +34,7 @@ def accesses_of(name: str, operands: Iterable[Operand], stream: int, empty: set[
         if not isinstance(each, Operand):
             raise TypeError(f"{name} must hold storages and views, not {type(each).__name__}")
         if each.nbytes:
-            shape, strides = (each.shape, each.strides) if isinstance(each, _View) else ((), ())
+            shape, strides = getattr(each, "shape", ()), getattr(each, "strides", ())
             found.append(access(stream, each.data_handle, each.nbytes // math.prod(shape), shape, strides))
         else:
             empty.add(each.data_handle)

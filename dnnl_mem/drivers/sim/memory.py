@@ -13,12 +13,12 @@ import contextlib
 import ctypes
 import enum
 import mmap
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.base import Allocation, Kind
-from dnnl_mem.drivers.host_memory import SharedMemory
+from dnnl_mem.drivers.host_memory import MemoryFile, SharedMemory
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.drivers.sim.queues import MisuseError, Queue, Work
 from dnnl_mem.errors import OutOfMemoryError
@@ -121,12 +121,25 @@ class Memory:
         self.high_bits = 1 << 62 | (serial % (1 << 13)) << 49 | 1 << 48
         self.ranges: RangeTable[Area] = RangeTable()
         self.pages: dict[int, Page] = {}
+        self._page_file: MemoryFile | None = None
+        self.page_file_end = 0
+        self.holes: defaultdict[int, list[int]] = defaultdict(list)
+        """The offsets of destroyed pages, by size. They are reused because some sandboxes never free them.
+
+        The lowest is reused first, so that neighbours merge into one mapping. Linux allows only 65,530.
+        """
         self.used = dict.fromkeys(KINDS, 0)
         self.peak = dict.fromkeys(KINDS, 0)
         self.just_poisoned: tuple[int, int] | None = None
         """The device memory that was poisoned last, until work is queued or a page is mapped."""
         self._quarantine: deque[Area] = deque()
         self._quarantined = 0
+
+    @property
+    def page_file(self) -> MemoryFile:
+        if self._page_file is None:
+            self._page_file = MemoryFile(1 << 62)
+        return self._page_file
 
     @property
     def available(self) -> int:
@@ -243,13 +256,8 @@ class Memory:
             return Allocation(Kind.UNKNOWN)
         if area.role is Role.RESERVATION and address - address % PAGE_SIZE not in area.slots:
             return Allocation(Kind.UNKNOWN)
-        return Allocation(
-            area.kind,
-            area.base,
-            area.nbytes,
-            None if area.kind == Kind.HOST else NAME,
-            area.role is Role.RESERVATION,
-        )
+        device = None if area.kind == Kind.HOST else NAME
+        return Allocation(area.kind, area.base, area.nbytes, device, paged=area.role is Role.RESERVATION)
 
     def locate(self, address: int, nbytes: int, writing: bool) -> tuple[Kind, Sequence[Uses]]:
         """Check a range that work will touch. Return its kind, `UNKNOWN` if any of it is pageable."""

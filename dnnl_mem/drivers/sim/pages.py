@@ -9,13 +9,13 @@ from __future__ import annotations
 import heapq
 import itertools
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 
 from dnnl_mem.drivers import host_memory
 from dnnl_mem.drivers.base import Kind
-from dnnl_mem.drivers.host_memory import MemoryFile
-from dnnl_mem.drivers.sim.memory import FRESH, HOST_BITS, PAGE_SIZE, Area, Memory, Page, Role
+from dnnl_mem.drivers.groups import VirtualMemory
+from dnnl_mem.drivers.sim.calls import Part, driver_call
+from dnnl_mem.drivers.sim.memory import FRESH, HOST_BITS, PAGE_SIZE, Area, Page, Role
 from dnnl_mem.drivers.sim.queues import MisuseError
 
 _handles = itertools.count(1)
@@ -27,24 +27,8 @@ def _check_multiples(*values: int) -> None:
             raise MisuseError(f"{value:#x} is not a positive multiple of the page size, {PAGE_SIZE:#x}")
 
 
-class Pager:
-    """The pages and reservations of one device. Callers hold the device's lock."""
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
-        self._opened: MemoryFile | None = None
-        self._end = 0
-        self._holes: defaultdict[int, list[int]] = defaultdict(list)
-        """The offsets of destroyed pages, by size. They are reused because some sandboxes never free them.
-
-        The lowest is reused first, so that neighbours merge into one mapping. Linux allows only 65,530.
-        """
-
-    @property
-    def _file(self) -> MemoryFile:
-        if self._opened is None:
-            self._opened = MemoryFile(1 << 62)
-        return self._opened
+class SimVirtualMemory(Part, VirtualMemory):
+    page_size = PAGE_SIZE
 
     def _page(self, handle: int) -> Page:
         """A live page that is not mapped."""
@@ -61,11 +45,13 @@ class Pager:
             raise MisuseError(f"{nbytes} bytes at {address:#x} are not inside one reservation")
         return area
 
+    @driver_call("reserve")
     def reserve(self, nbytes: int) -> int:
         _check_multiples(nbytes)
         owner, address = host_memory.map_anonymous(nbytes, PAGE_SIZE, overcommit=True, accessible=False)
         return self._memory.add(address, nbytes, owner, Kind.DEVICE, Role.RESERVATION).base
 
+    @driver_call("release", releases=True)
     def release(self, address: int, nbytes: int) -> None:
         area = self._memory.area_at(address, Role.RESERVATION)
         if nbytes != area.nbytes:
@@ -74,14 +60,16 @@ class Pager:
             raise MisuseError(f"the reservation at {address:#x} still has pages mapped")
         self._memory.remove(area)
 
+    @driver_call("allocate")
     def create_page(self, nbytes: int) -> int:
         _check_multiples(nbytes)
         self._memory.check_room(Kind.DEVICE, nbytes)
-        file = self._file
-        if self._holes[nbytes]:
-            offset = heapq.heappop(self._holes[nbytes])
+        file, holes = self._memory.page_file, self._memory.holes[nbytes]
+        if holes:
+            offset = heapq.heappop(holes)
         else:
-            offset, self._end = self._end, self._end + nbytes
+            offset = self._memory.page_file_end
+            self._memory.page_file_end += nbytes
         if self._memory.poison:
             scribble = bytes([FRESH]) * (64 << 10)
             try:
@@ -95,31 +83,35 @@ class Pager:
         self._memory.count(Kind.DEVICE, nbytes)
         return handle
 
-    def destroy_page(self, handle: int) -> None:
-        page = self._page(handle)
-        self._file.discard(page.offset, page.nbytes)
-        del self._memory.pages[handle]
-        self._memory.count(Kind.DEVICE, -page.nbytes)
-        heapq.heappush(self._holes[page.nbytes], page.offset)
+    @driver_call("free", releases=True)
+    def destroy_page(self, page: int) -> None:
+        found = self._page(page)
+        self._memory.page_file.discard(found.offset, found.nbytes)
+        del self._memory.pages[page]
+        self._memory.count(Kind.DEVICE, -found.nbytes)
+        heapq.heappush(self._memory.holes[found.nbytes], found.offset)
 
-    def map(self, address: int, handles: Sequence[int], nbytes: int) -> None:
-        _check_multiples(address, nbytes, len(handles) * nbytes)
-        area = self._reservation(address, len(handles) * nbytes)
-        if len(set(handles)) != len(handles):
+    @driver_call("map")
+    def map(self, address: int, pages: Sequence[int], nbytes: int) -> None:
+        _check_multiples(address, nbytes, len(pages) * nbytes)
+        area = self._reservation(address, len(pages) * nbytes)
+        if len(set(pages)) != len(pages):
             raise MisuseError("a page cannot be mapped twice")
-        pages = [self._page(handle) for handle in handles]
-        if any(page.nbytes != nbytes for page in pages):
+        found = [self._page(handle) for handle in pages]
+        if any(page.nbytes != nbytes for page in found):
             raise MisuseError(f"not every page has {nbytes} bytes")
-        span = range(address, address + len(pages) * nbytes, PAGE_SIZE)
-        slots = {slot: pages[(slot - address) // nbytes] for slot in span}
+        span = range(address, address + len(found) * nbytes, PAGE_SIZE)
+        slots = {slot: found[(slot - address) // nbytes] for slot in span}
         if taken := slots.keys() & area.slots.keys():
             raise MisuseError(f"a page is already mapped at {min(taken):#x}")
-        for index, page in enumerate(pages):
+        descriptor = self._memory.page_file.descriptor
+        for index, page in enumerate(found):
             page.address, page.slots = address + index * nbytes, area.slots
-            host_memory.overlay_file(page.address & HOST_BITS, nbytes, self._file.descriptor, page.offset)
+            host_memory.overlay_file(page.address & HOST_BITS, nbytes, descriptor, page.offset)
         self._memory.just_poisoned = None
         area.slots.update(slots)
 
+    @driver_call("unmap", releases=True)
     def unmap(self, address: int, count: int, nbytes: int) -> None:
         _check_multiples(address, nbytes, count * nbytes)
         area = self._reservation(address, count * nbytes)
