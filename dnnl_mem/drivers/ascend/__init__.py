@@ -7,7 +7,7 @@ import ctypes
 from dnnl_mem.drivers.ascend import devices, runtime
 from dnnl_mem.drivers.ascend.driver import AscendDriver
 from dnnl_mem.drivers.base import DeviceInfo, Driver
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError, UnsupportedError
+from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 
 __all__ = ["adopt_device", "list_devices", "open_device"]
 

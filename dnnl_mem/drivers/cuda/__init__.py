@@ -6,9 +6,9 @@ from ctypes import c_int
 
 from dnnl_mem.drivers.base import DeviceInfo, Driver
 from dnnl_mem.drivers.cuda.context import CudaContext
-from dnnl_mem.drivers.cuda.devices import count_devices, describe_device, device_name
+from dnnl_mem.drivers.cuda.devices import count_devices, describe_device
 from dnnl_mem.drivers.cuda.driver import CudaDriver
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError, UnsupportedError
+from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 
 __all__ = ["adopt_device", "list_devices", "open_device"]
 
@@ -20,7 +20,7 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open a GPU in its primary context, which is the one that frameworks use."""
-    count_devices()
+    count_devices()  # This starts CUDA.
     device = int(name.removeprefix("cuda:"))
     if share is None:
         return _open(CudaContext(device))

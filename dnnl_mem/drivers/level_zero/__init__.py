@@ -5,7 +5,7 @@ from __future__ import annotations
 from dnnl_mem.drivers.base import DeviceInfo, Driver
 from dnnl_mem.drivers.level_zero import discovery
 from dnnl_mem.drivers.level_zero.driver import LevelZeroDriver
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError
+from dnnl_mem.errors import InvalidArgumentError
 
 __all__ = ["adopt_device", "list_devices", "open_device"]
 

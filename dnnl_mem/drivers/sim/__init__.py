@@ -5,8 +5,7 @@ from __future__ import annotations
 from dnnl_mem.drivers.base import DeviceInfo, Driver
 from dnnl_mem.drivers.sim.device import SimulatedDevice, live_devices
 from dnnl_mem.drivers.sim.driver import SimDriver
-from dnnl_mem.drivers.sim.memory import NAME
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError
+from dnnl_mem.errors import InvalidArgumentError
 
 __all__ = ["SimulatedDevice", "adopt_device", "connect", "list_devices", "open_device"]
 
