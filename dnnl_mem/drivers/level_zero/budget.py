@@ -7,6 +7,7 @@ they are used. Refusing the one that would not fit turns that into `OutOfMemoryE
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from dnnl_mem.errors import OutOfMemoryError
 
@@ -21,16 +22,21 @@ class Budget:
         self._used = 0
         self._lock: threading.RLock = parent._lock if parent else threading.RLock()
 
-    def charge(self, nbytes: int) -> None:
-        """Count `nbytes` as used, or raise and count nothing."""
+    def spend(self, nbytes: int, allocate: Callable[[], int]) -> int:
+        """Count `nbytes` as used and return the result of `allocate`, or raise and count nothing."""
         self._add(nbytes)
         for budget in self._chain:
             if budget._capacity is not None and budget._used > budget._capacity:
-                self._add(-nbytes)
+                self.refund(nbytes)
                 raise OutOfMemoryError(
                     f"{nbytes} bytes do not fit in {budget._name}, which has {budget._capacity} "
                     f"with {budget._used} allocated by this process"
                 )
+        try:
+            return allocate()
+        except BaseException:
+            self.refund(nbytes)
+            raise
 
     def refund(self, nbytes: int) -> None:
         self._add(-nbytes)

@@ -45,12 +45,7 @@ class Memory:
             extension = self._relax(kind, nbytes, extension)
         budget = self._device.platform.host_budget if kind is Kind.HOST else self._device.budget
         charge = 0 if imported else nbytes
-        budget.charge(charge)
-        try:
-            address = self._allocate(kind, nbytes, alignment, extension)
-        except BaseException:
-            budget.refund(charge)
-            raise
+        address = budget.spend(charge, lambda: self._allocate(kind, nbytes, alignment, extension))
         allocation = AddressRange(address, nbytes)
         self.allocations.add(allocation)
         self._charges[address] = (budget, charge, allocation)

@@ -38,15 +38,8 @@ class LevelZeroVirtualMemory(VirtualMemory):
         self._ze.release("zeVirtualMemFree", self._context.handle, address, nbytes)
 
     def create_page(self, nbytes: int) -> int:
-        desc = api.PhysicalMemDesc(size=nbytes)
-        self._device.budget.charge(nbytes)
-        try:
-            page = self._ze.create(
-                "zePhysicalMemCreate", self._context.handle, self._device.handle, byref(desc)
-            )
-        except BaseException:
-            self._device.budget.refund(nbytes)
-            raise
+        arguments = self._context.handle, self._device.handle, byref(api.PhysicalMemDesc(size=nbytes))
+        page = self._device.budget.spend(nbytes, lambda: self._ze.create("zePhysicalMemCreate", *arguments))
         self._sizes[page] = nbytes
         return page
 
