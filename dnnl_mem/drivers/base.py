@@ -47,13 +47,13 @@ if TYPE_CHECKING:
     )
 
 HUGE_PAGE = 2 << 20
-"""The host's, on x86-64 and on AArch64 with 4 KiB pages."""
+"""The size of the host's huge pages, on x86-64 and on AArch64 with 4 KiB pages."""
 
 _Result = TypeVar("_Result")
 
 
 class Unique:
-    """The base of whatever stands for a native resource, of which there can be no second."""
+    """The base of objects that stand for a native resource, and so cannot be duplicated."""
 
     __slots__ = ()
 
@@ -96,7 +96,7 @@ class DeviceInfo:
     """What a device is and what it can do. Sizes are bytes, and `None` where the driver cannot tell."""
 
     name: str
-    """What `Engine` takes, such as `"cuda:0"`, or `"level_zero:0.1"` for a sub-device."""
+    """The name that `Engine` takes, such as `"cuda:0"`, or `"level_zero:0.1"` for a sub-device."""
     backend: str
     product: str
     driver_version: str
@@ -129,13 +129,13 @@ class Traits(NamedTuple):
     shared_maps_directly: bool = True
     """The host may touch shared memory while other streams run. If not, maps of it are staged."""
     tail_padding: int = 0
-    """Spare bytes that every pooled block needs after its end, once that is rounded up to as many."""
+    """A pooled block's size is rounded up to a multiple of this, and then grows by this many spare bytes."""
     fill_widths: tuple[int, ...] = (1,)
     """The pattern lengths that `Driver.fill` takes."""
     prefers_virtual_memory: bool = False
     """Pools use `Driver.virtual_memory` unless told otherwise."""
     variable_prefixes: tuple[str, ...] = ()
-    """Prefixes of the vendor's own pool variables, the winning one first."""
+    """Prefixes of the vendor's own pool variables, in order of precedence."""
     event_domain: Hashable = None
     """Equal, and not `None`, for drivers whose `wait_event` takes each other's events."""
 
@@ -149,7 +149,7 @@ class Allocation(NamedTuple):
     device: str | None = None
     """The `DeviceInfo.name` of the device that owns it; `None` for host and unknown memory."""
     paged: bool = False
-    """It lies in reserved addresses, where one buffer may go on into the mapping that follows."""
+    """Whether it lies in reserved addresses, where one buffer may continue into the next mapping."""
 
 
 class Walk(NamedTuple):
@@ -167,7 +167,7 @@ class Walk(NamedTuple):
 
 
 class CapturedError(UnsupportedError):
-    """The call cannot be captured, or has to wait for a queue that is. The capture stays valid."""
+    """The call cannot be captured, or would wait for a captured queue. The capture stays valid."""
 
     @classmethod
     def of(cls, stream: int, action: str = "wait for it") -> Self:
@@ -186,7 +186,7 @@ class Driver(ABC):
     dialect: Dialect = Dialect()
     virtual_memory: VirtualMemory | None = None
     demand_paging: DemandPaging | None = None
-    """Given by `host_only` drivers, and by no others; `info.abilities` does not name it."""
+    """Every `host_only` driver has one, and no other does; `info.abilities` does not name it."""
     host_registration: HostRegistration | None = None
     ipc: Ipc | None = None
     row_kernel: RowKernel | None = None
@@ -194,7 +194,7 @@ class Driver(ABC):
     copy_2d: Copy2d | None = None
     capture: Capture | None = None
     checker: Checker | None = None
-    """The one group that is no ability."""
+    """Only a device that checks its user's program has one; `info.abilities` does not name it."""
 
     def parse_options(self, options: Mapping[str, object]) -> object:
         """Check a pool's `options` without a native call, and return them as `allocate` takes them."""
@@ -234,7 +234,7 @@ class Driver(ABC):
         return False
 
     def keep_gil(self, calls: Callable[[], _Result]) -> _Result:
-        """Run `calls`, in which short native calls may keep the GIL, and a wait its first millisecond."""
+        """Run `calls`. Meanwhile short native calls, and a wait's first millisecond, may keep the GIL."""
         return calls()
 
     @abstractmethod
@@ -246,13 +246,13 @@ class Driver(ABC):
         """Destroy what `create_stream` returned."""
 
     def adopt_stream(self, stream: int) -> None:  # noqa: B027
-        """Get ready to use someone else's queue; raise `InvalidArgumentError` if it is unfit. Counted."""
+        """Count one more use of someone else's queue, or raise `InvalidArgumentError` if it is unfit."""
 
     def disown_stream(self, stream: int) -> None:  # noqa: B027
         """Undo one `adopt_stream`, without touching the queue, which may be gone."""
 
     def exclusive(self, stream: int) -> AbstractContextManager[object] | None:
-        """A block in which this thread may append to the queue, and also call us; `None` if any may."""
+        """A section in which this thread may append to the queue and call us, or `None` if none is needed."""
         return None
 
     @abstractmethod
@@ -268,7 +268,7 @@ class Driver(ABC):
         """Wait for the work queued so far, at most `timeout` seconds; return whether it has ended."""
 
     def probe(self, stream: int, timeout: float | None) -> bool:
-        """`synchronize` for our own bookkeeping, which the user's program cannot count on for its order."""
+        """Like `synchronize`, but for our own bookkeeping: it gives the user's program no order."""
         return self.synchronize(stream, timeout)
 
     @abstractmethod
@@ -276,7 +276,7 @@ class Driver(ABC):
         """Wait for all work in the context that the driver can see, on anyone's queues."""
 
     def probe_device(self, timeout: float) -> bool:
-        """Whether all that work ends within `timeout`. Few drivers can tell without waiting for it."""
+        """Whether all work in the context ends within `timeout`. A driver that cannot tell says no."""
         return False
 
     @abstractmethod
@@ -287,7 +287,8 @@ class Driver(ABC):
     def seconds_between(self, start: int, end: int) -> float:
         """The device's time from one complete event to another, which is negative if `end` came first.
 
-        Ours were recorded with `timing`. An adopted one that has no time raises `InvalidArgumentError`.
+        Our own events must have been recorded with `timing`. For an adopted one that has no time, raise
+        `InvalidArgumentError`.
         """
 
     def native_event(self, event: int) -> int:
@@ -295,7 +296,7 @@ class Driver(ABC):
         return event
 
     def adopt_event(self, handle: int) -> int:
-        """Someone else's event, as the other calls take it; `InvalidArgumentError` if it is seen to be unfit.
+        """Return our number for someone else's event, or raise `InvalidArgumentError` if it is unfit.
 
         The handle may be one of `native_event`'s, and may be adopted many times. We never record, reset or
         destroy it. The caller keeps it valid until `disown_event`, which follows the work that waits for it.
@@ -310,7 +311,7 @@ class Driver(ABC):
         """Order the stream's later work after the event, without blocking."""
 
     def wait_event_for_reuse(self, stream: int, event: int) -> None:
-        """`wait_event` for a block's earlier use, which gives the user's program no order to count on."""
+        """Like `wait_event`, but before a block is reused: it gives the user's program no order."""
         self.wait_event(stream, event)
 
     @abstractmethod
@@ -318,7 +319,7 @@ class Driver(ABC):
         """Wait for the event, at most `timeout` seconds; return whether it is complete."""
 
     def probe_event(self, event: int, timeout: float | None) -> bool:
-        """`synchronize_event` for our own bookkeeping."""
+        """Like `synchronize_event`, but for our own bookkeeping: it gives the user's program no order."""
         return self.synchronize_event(event, timeout)
 
     @abstractmethod

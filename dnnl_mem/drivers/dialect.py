@@ -28,7 +28,7 @@ class Elements(NamedTuple):
 
 
 class Dialect:
-    """That of a device whose frameworks have agreed on no stream numbers and no array interface."""
+    """The default dialect, for a device whose frameworks share no stream numbers or array interface."""
 
     default_stream: int | None = None
     """A handle that is always valid, which DLPack's `stream=None` means. `None` if DLPack's stream
@@ -63,7 +63,7 @@ class Dialect:
         return handle
 
     def describes(self, kind: str, registered: bool) -> bool:
-        """Whether the array interface is true of such memory. `registered` means pinned in place."""
+        """Whether the array interface can describe such memory. `registered` means pinned in place."""
         return False
 
     def describe(self, elements: Elements) -> dict[str, object]:

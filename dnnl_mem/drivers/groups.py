@@ -40,9 +40,9 @@ class VirtualMemory(ABC):
 
 
 class DemandPaging(VirtualMemory):
-    """The same for a `host_only` driver, whose memory the system supplies as it is first touched.
+    """Virtual memory for a `host_only` driver, whose memory the system supplies as it is first touched.
 
-    So a page is only a promise, and its bytes do not outlast its mapping.
+    Creating a page takes no memory, and its bytes are lost when it is unmapped.
     """
 
     @abstractmethod
@@ -203,11 +203,11 @@ class Capture(ABC):
 
     @abstractmethod
     def watch(self, stream: int) -> None:
-        """Have `take_dead` report the graph that the queue is being captured into. Once for each graph."""
+        """Have `take_dead` report the graph that the queue is captured into. Call it once for each graph."""
 
     @abstractmethod
     def take_dead(self) -> list[int]:
-        """The watched graphs that will never run again, each once. Quick if there are none."""
+        """Return the watched graphs that have died since the last call. It is quick if there are none."""
 
     @abstractmethod
     def order(self, follower: int, leader: int) -> bool:
@@ -230,7 +230,7 @@ class Checker(ABC):
 
     @abstractmethod
     def rely(self, address: int, nbytes: int, follower: int | None = None) -> None:
-        """The host, or a stream, follows the work on this memory, but skips what a probe has seen end."""
+        """The host, or `follower`, counts as ordered after the work on this memory that a probe saw end."""
 
     @abstractmethod
     def touch(
@@ -251,7 +251,7 @@ class Checker(ABC):
 
     @abstractmethod
     def zeroed(self, stream: int, address: int, nbytes: int) -> None:
-        """The fill of these bytes that was just queued is the pool's, which every later use will follow."""
+        """The fill just queued for these bytes is the pool's zeroing, which every later use will follow."""
 
     @abstractmethod
     def dedicate(self, stream: int) -> None:

@@ -57,7 +57,7 @@ def system_error(call: str, code: int | None, nbytes: int) -> Error:
 def map_anonymous(
     nbytes: int, alignment: int = mmap.PAGESIZE, *, overcommit: bool = False, accessible: bool = True
 ) -> tuple[mmap.mmap, int]:
-    """Return an owner and the address of zero pages that are private across fork and free until touched.
+    """Return a mapping and the address of its zero pages, which are private and free until touched.
 
     Without `overcommit`, the kernel refuses sizes that the machine could never supply.
     """
@@ -66,11 +66,11 @@ def map_anonymous(
         raise system_error("mmap", errno.ENOMEM, nbytes)
     flags = _PRIVATE | _MAP_NORESERVE if overcommit else _PRIVATE
     try:
-        owner = mmap.mmap(-1, padded, flags, _READ_WRITE if accessible else 0)
+        mapping = mmap.mmap(-1, padded, flags, _READ_WRITE if accessible else 0)
     except OSError as error:
         raise system_error("mmap", error.errno, nbytes) from None
-    start = _address_of(np.frombuffer(owner, np.uint8))
-    return owner, start + -start % alignment
+    start = _address_of(np.frombuffer(mapping, np.uint8))
+    return mapping, start + -start % alignment
 
 
 def _address_of(array: NDArray[np.uint8]) -> int:
@@ -101,16 +101,16 @@ def discard(address: int, nbytes: int) -> None:
 
 
 def map_huge_pages(nbytes: int) -> tuple[mmap.mmap, int] | None:
-    """Return an owner and the address of zeroed huge pages that a forked child shares, or `None`.
+    """Return a mapping and the address of its zeroed huge pages, which a forked child shares, or `None`.
 
     Shared memory seldom gets huge pages unasked, but since Linux 6.1 it can be collapsed into them.
     """
     # Every page is taken at once, so for too large a size Linux would kill the process instead of refusing.
     if not HUGE_PAGE <= nbytes <= os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
         return None
-    owner, address = map_anonymous(nbytes, HUGE_PAGE, overcommit=True)
+    mapping, address = map_anonymous(nbytes, HUGE_PAGE, overcommit=True)
     _overlay(address, nbytes, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS, -1, 0)
-    first_bytes = as_array(address, nbytes - nbytes % HUGE_PAGE, owner)[::HUGE_PAGE]
+    first_bytes = as_array(address, nbytes - nbytes % HUGE_PAGE, mapping)[::HUGE_PAGE]
     count = 1 if sys.is_finalizing() else min(_MOST_THREADS, len(os.sched_getaffinity(0)))
     count = max(min(count, nbytes // _LEAST_SHARE), 1)
     shares = [(_os.new_lock(), _collapsing(part)) for part in np.array_split(first_bytes, count)]
@@ -122,7 +122,7 @@ def map_huge_pages(nbytes: int) -> tuple[mmap.mmap, int] | None:
             _thread.start_new_thread(statuses.extend, (calls_under(*share),))
     for share in shares:
         statuses.extend(calls_under(*share))
-    return None if any(statuses) else (owner, address)
+    return None if any(statuses) else (mapping, address)
 
 
 def _collapsing(first_bytes: NDArray[np.uint8]) -> Iterator[Callable[[], object]]:
@@ -171,7 +171,7 @@ class SharedMemory:
 
     @classmethod
     def create(cls, nbytes: int, *, overcommit: bool = False) -> SharedMemory:
-        """New zero bytes."""
+        """Create memory that holds zeros."""
         self = cls(nbytes, overcommit=overcommit)
         self._file = MemoryFile(nbytes)
         overlay_file(self.address, nbytes, self._file.descriptor)
@@ -179,7 +179,7 @@ class SharedMemory:
 
     @classmethod
     def open(cls, nbytes: int, descriptor: int | None) -> SharedMemory:
-        """The bytes behind a descriptor from `export`, which stays the caller's."""
+        """Map the memory behind a descriptor from `export`. The caller still closes the descriptor."""
         try:
             size = 0 if descriptor is None else os.fstat(descriptor).st_size
         except OSError as error:
@@ -212,7 +212,7 @@ def is_mapped(address: int, nbytes: int) -> bool:
     )
 
 
-def as_array(address: int, nbytes: int, owner: object = None) -> NDArray[np.uint8]:
-    """A writable array of the bytes at `address`, which keeps `owner` alive."""
+def as_array(address: int, nbytes: int, backing: object = None) -> NDArray[np.uint8]:
+    """A writable array of the bytes at `address`, which keeps `backing` alive."""
     interface = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, backing=backing))

@@ -52,7 +52,7 @@ class AscendIpc(Ipc):
     """Exports and imports the device memory of one context."""
 
     kinds = (Kind.DEVICE,)
-    # A huge page, since anything smaller may be carved from a page that holds other blocks.
+    # This is a huge page, since anything smaller may be carved from a page that holds other allocations.
     granularity = 2 << 20
 
     def __init__(self, context: AscendContext, memory: Memory) -> None:
@@ -61,7 +61,7 @@ class AscendIpc(Ipc):
         self._device = _machine_index(context.index)
 
     def works(self) -> bool:
-        """Export a block for a moment, which raises if the device or the driver cannot."""
+        """Export some memory for a moment, which raises if the device or the driver cannot."""
         address = self.allocate(Kind.DEVICE, self.granularity)
         try:
             self._export(address)

@@ -108,7 +108,7 @@ class Memory:
                 return create(HOST_ALLOCATOR, nbytes, config)
             return create(allocator, nbytes, policy, config)
         except UnsupportedError as error:
-            # The older allocators lose only the module id, which labels a block and does nothing else.
+            # The older allocators lose only the module id, which is only a label for diagnostics.
             if kind is Kind.HOST:
                 return create("aclrtMallocHost", nbytes)
             if options.route in _PLAIN_POLICIES:

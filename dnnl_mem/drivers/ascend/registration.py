@@ -30,12 +30,12 @@ class AscendHostRegistration(HostRegistration):
         self.unregister(address)
         return True
 
-    def register(self, address: int, nbytes: int, read_only: bool, owner: object = None) -> None:
+    def register(self, address: int, nbytes: int, read_only: bool, backing: object = None) -> None:
         # The runtime's read-only flag is reserved. With PINNED alone, older drivers never get the range.
         flags = bindings.HOST_REG_MAPPED | bindings.HOST_REG_PINNED
         self._context.call("aclrtHostRegisterV2", address, nbytes, flags)
         entry = Range(Kind.HOST, address, nbytes, None)
-        entry.owner = owner
+        entry.owner = backing
         registrations.add(entry)
 
     def unregister(self, address: int) -> None:

@@ -88,7 +88,7 @@ def error_for(acl: Library, call: str, status: int) -> Error:
 
 @contextlib.contextmanager
 def expecting_refusals() -> Iterator[None]:
-    """Within this block, errors go without the runtime's own message."""
+    """Leave the runtime's own message out of the errors that the `with` body raises."""
     token = _refusals_expected.set(True)
     try:
         yield

@@ -60,7 +60,7 @@ class CudaCapture(Capture):
         self._watched: dict[int, _Semaphore] = {}
         # A semaphore that has been taken from is ready for another graph.
         self._spare: list[_Semaphore] = []
-        # Posted for every graph as well, so that the watched ones are looked at only after a death.
+        # Every graph also posts this one, so that we look at the watched ones only after a death.
         self._deaths = _Semaphore()
         self._found: list[None] = []
 

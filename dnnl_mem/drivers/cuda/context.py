@@ -52,7 +52,7 @@ this_thread = _ThreadState()
 
 RELAXED = CU_STREAM_CAPTURE_MODE_RELAXED
 spare_modes: list[tuple[c_int, object]] = []
-"""Results of `new_mode` that hold `RELAXED` again."""
+"""Cells from `new_mode` that are free for reuse. Each holds `RELAXED`."""
 
 
 def new_mode() -> tuple[c_int, object]:

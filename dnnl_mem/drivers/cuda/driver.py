@@ -104,7 +104,7 @@ class CudaDriver(Driver):
         self._reached: weakref.WeakSet[Driver] = weakref.WeakSet()
 
         multiprocessors = read_attribute(context.device, DeviceAttribute.MULTIPROCESSOR_COUNT)
-        # Last, so that no failure leaves it open.
+        # The module is opened last, so that no failure leaves it open.
         self._module = open_module(context)
         self.row_kernel = CudaRowKernel(self._module)
         self.strided_kernel = CudaStridedKernel(self._module, multiprocessors)
@@ -132,7 +132,7 @@ class CudaDriver(Driver):
         )
         self._managed[address] = nbytes
         if read_mostly:
-            # Only a hint, so a refusal changes nothing.
+            # This is only a hint, so a refusal changes nothing.
             advice = bindings.CU_MEM_ADVISE_SET_READ_MOSTLY
             self.context.attempt(self._cuda.cuMemAdvise, address, nbytes, advice, self.context.device)
         return address
@@ -204,9 +204,9 @@ class CudaDriver(Driver):
         # The default stream is that of any context, and a question about it can break a capture.
         if stream <= bindings.CU_STREAM_LEGACY:
             return
-        owner = c_void_p()
-        self.context.call(self._cuda.cuStreamGetCtx, stream, byref(owner))
-        if owner.value != self.context.handle:
+        its_context = c_void_p()
+        self.context.call(self._cuda.cuStreamGetCtx, stream, byref(its_context))
+        if its_context.value != self.context.handle:
             raise InvalidArgumentError(
                 f"CUDA stream {stream:#x} belongs to another context than this engine's on {self.info.name}; "
                 "use an engine on the stream's device, or borrow its context with Engine.from_native"
@@ -252,11 +252,11 @@ class CudaDriver(Driver):
         """Fill up to the end of a registration or from there on; it may end in the middle of the pattern."""
         width = len(pattern)
         if self.query(start).kind is Kind.UNKNOWN:
-            # The device cannot write to pageable memory, so the host does, in its turn.
+            # The device cannot write to pageable memory, so the host waits for the stream and does it.
             self.synchronize(stream, None)
-            block = (pattern * 65537)[start % width :][: 65536 * width]
-            for address in range(start, end, len(block)):
-                memmove(address, block, min(len(block), end - address))
+            repeated = (pattern * 65537)[start % width :][: 65536 * width]
+            for address in range(start, end, len(repeated)):
+                memmove(address, repeated, min(len(repeated), end - address))
             return
         first = min(start + -start % width, end)
         last = max(end - end % width, first)

@@ -36,7 +36,7 @@ def locate(context: CudaContext, address: int) -> Allocation:
     get_attributes = context.cuda.cuPointerGetAttributes
     if status := get_attributes(_COUNT, _ATTRIBUTES, answers.pointers, address):
         raise error_for(get_attributes, status)
-    owner, memory_type, is_managed, device, base, nbytes, pool = answers.cells[:]
+    its_context, memory_type, is_managed, device, base, nbytes, pool = answers.cells[:]
     _idle.append(answers)
 
     if not memory_type:
@@ -46,9 +46,9 @@ def locate(context: CudaContext, address: int) -> Allocation:
     if memory_type == CU_MEMORYTYPE_HOST:
         return Allocation(Kind.HOST, base, nbytes)
     # Virtual memory and CUDA's own pools belong to no context.
-    if device == context.device and owner not in (0, context.handle):
+    if device == context.device and its_context not in (0, context.handle):
         return _UNKNOWN
-    return Allocation(Kind.DEVICE, base, nbytes, device_name(device), paged=not owner and not pool)
+    return Allocation(Kind.DEVICE, base, nbytes, device_name(device), paged=not its_context and not pool)
 
 
 def pinned_bytes(context: CudaContext, address: int, nbytes: int) -> int:

@@ -30,7 +30,7 @@ class CudaVirtualMemory(VirtualMemory):
         self.page_size = page_size
         self._context = context
         self._cuda = context.cuda
-        # For each type of handle that has been asked for.
+        # The properties of new pages, for each type of handle that has been asked for.
         self._properties: dict[int, CUmemAllocationProp] = {}
         self._devices = {context.device}
         self._peers = set(peers_of(context.device))
@@ -69,7 +69,7 @@ class CudaVirtualMemory(VirtualMemory):
 
     def unmap(self, address: int, count: int, nbytes: int) -> None:
         starts = range(address, address + count * nbytes, nbytes)
-        # Forgotten first, because `admit` must not take their going for a failure.
+        # The pages are forgotten first, so that `admit` does not mistake their unmapping for a failure.
         forgotten = [start for start in starts if self._mapped.pop(start, None)]
         try:
             self._context.release(self._cuda.cuMemUnmap, address, count * nbytes)

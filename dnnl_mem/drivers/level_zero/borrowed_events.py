@@ -1,6 +1,6 @@
 """Other libraries' events, which we only wait for.
 
-- Each adoption gets a negative number, unlike any handle. An owner may reset its event and lend it again,
+- Each adoption gets a negative number, unlike any handle. A lender may reset its event and lend it again,
   so what we learn of it holds for one adoption.
 - The host polls an event only if the driver says that it is host-visible and flushes the device's caches.
   For any other event, a new list waits for it and then signals a proxy. That list is made only at the host's
@@ -79,7 +79,7 @@ class BorrowedEvents:
 
     def disown(self, event: int) -> None:
         for proxy in self._adoptions.pop(event).proxies:
-            # The owner may reset the event next, and a list that had not got past it would never do so.
+            # The lender may reset the event next, and a list that had not got past it would never do so.
             with contextlib.suppress(Error):
                 self._events.wait(proxy, CLOSING_WAIT_SECONDS)
             self._events.release(proxy)

@@ -156,42 +156,44 @@ class LevelZeroContext:
                 finally:
                     self.events.release(event)
 
-    def reaches(self, device: Device, owner: Device) -> bool:
-        """Whether `device` can address the memory of `owner`. The driver is asked once for each pair."""
-        if owner in (device, device.parent):
+    def reaches(self, device: Device, source: Device) -> bool:
+        """Whether `device` can address the memory of `source`. The driver is asked once for each pair."""
+        if source in (device, device.parent):
             return True
-        if (device, owner) not in self._peers:
-            answer = self.ze.ask(c_uint8, "zeDeviceCanAccessPeer", device.handle, owner.handle)
-            self._peers[device, owner] = bool(answer)
-        return self._peers[device, owner]
+        if (device, source) not in self._peers:
+            answer = self.ze.ask(c_uint8, "zeDeviceCanAccessPeer", device.handle, source.handle)
+            self._peers[device, source] = bool(answer)
+        return self._peers[device, source]
 
     def belongs_elsewhere(self, base: int) -> bool:
         """Whether we made the memory at `base` in another context. Intel's queries ignore the context."""
         return _allocated_in.get(base, self) is not self
 
-    def add_memory(self, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
+    def add_memory(self, kind: Kind, source: Device, address: int, nbytes: int) -> None:
         """Record new memory and make it resident as the settings say, also on devices that join later."""
         if kind is not Kind.HOST:
             _allocated_in[address] = self
         if self._residency[kind] is not Residency.NONE:
-            self._resident[address] = (kind, owner, nbytes)
-            for device in dict.fromkeys([owner, *self.members]):
-                self._make_resident_on(device, kind, owner, address, nbytes)
+            self._resident[address] = (kind, source, nbytes)
+            for device in dict.fromkeys([source, *self.members]):
+                self._make_resident_on(device, kind, source, address, nbytes)
 
     @contextlib.contextmanager
     def removing_memory(self, address: int) -> Iterator[None]:
-        """Undo `add_memory`, unless the release in the block is refused."""
+        """Undo `add_memory`, unless the release in the `with` body is refused."""
         with removing(_allocated_in, address), removing(self._resident, address):
             yield
 
     def _extend_residency(self, device: Device) -> None:
         if self.members.count(device) == 1:
-            for address, (kind, owner, nbytes) in self._resident.copy().items():
-                self._make_resident_on(device, kind, owner, address, nbytes)
+            for address, (kind, source, nbytes) in self._resident.copy().items():
+                self._make_resident_on(device, kind, source, address, nbytes)
 
-    def _make_resident_on(self, device: Device, kind: Kind, owner: Device, address: int, nbytes: int) -> None:
+    def _make_resident_on(
+        self, device: Device, kind: Kind, source: Device, address: int, nbytes: int
+    ) -> None:
         with_peers = self._residency[kind] is Residency.PEERS
-        if kind is Kind.HOST or device is owner or (with_peers and self.reaches(device, owner)):
+        if kind is Kind.HOST or device is source or (with_peers and self.reaches(device, source)):
             status = self.ze.zeContextMakeMemoryResident(self.handle, device.handle, address, nbytes)
             # Any other failure means that the driver lacks the feature, and the memory works without it.
             if status in OUT_OF_MEMORY:

@@ -7,7 +7,7 @@ still exist. Therefore:
 - Each wait also signals a second event, its *completion*, which shows that the list has got past the wait.
 - A released event is reset only once it and all its completions are signalled.
 - A list of ours is destroyed only once every event that it signalled has been reset.
-- A borrowed list's owner may destroy it at any time, so its events are never polled or reset. A list of ours
+- A borrowed list's lender may destroy it at any time, so its events are never polled or reset. A list of ours
   waits for each and signals a *proxy*, which the caller gets. Resetting the proxy destroys the original.
 - No list waits for an event until its postponed signal has been appended: lists share hardware queues,
   where a wait that came before its signal would never end. If the driver refuses the signal, waits raise.

@@ -156,7 +156,7 @@ class CommandList:
         self._events.queue_wait(event, partial(self.signal, event))
 
     def wait_borrowed_event(self, handle: int) -> None:
-        """The event's owner keeps it until the list has got past it, so the wait needs no completion."""
+        """The event's lender keeps it until the list has got past it, so the wait needs no completion."""
         self._append(_BARRIER, None, *_waiting_for(handle))
 
     def signal(self, awaited: int | None) -> int:

@@ -85,8 +85,8 @@ class Memory:
         if not address:
             return Allocation(Kind.UNKNOWN)
         context, platform = self._context.handle, self._device.platform
-        properties, owner = api.AllocationProperties(), c_void_p()
-        self._ze.call("zeMemGetAllocProperties", context, address, byref(properties), byref(owner))
+        properties, source = api.AllocationProperties(), c_void_p()
+        self._ze.call("zeMemGetAllocProperties", context, address, byref(properties), byref(source))
         kind = _KINDS.get(properties.type)
         if kind is None:
             # Intel's driver leaves imported host memory out of this query.
@@ -94,7 +94,7 @@ class Memory:
             if imports is not None and (found := imports.registration(address)) is not None:
                 return Allocation(Kind.HOST, *found)
             return Allocation(Kind.UNKNOWN)
-        device = None if kind is Kind.HOST else platform.devices.get(owner.value or 0)
+        device = None if kind is Kind.HOST else platform.devices.get(source.value or 0)
         if device is not None and not self._context.reaches(self._device, device):
             return Allocation(Kind.UNKNOWN)
         name = device.info.name if device else None

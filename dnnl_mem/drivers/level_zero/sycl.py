@@ -68,7 +68,7 @@ class SyclDevice:
                 return cls(sycl, index, device)
         for index, (native, device) in enumerate(listed):
             if native == root:
-                # Until SYCL has divided a device, it cannot find the owner of a sub-device's memory.
+                # Until SYCL has divided a device, it cannot tell which sub-device some memory is on.
                 if sycl.device_part_count(byref(device)) > 1:
                     parts = _unpack(sycl, sycl.device_parts(byref(device), NEXT_PARTITIONABLE))
                     return cls(sycl, index, dict(parts).get(handle, device))

@@ -82,7 +82,7 @@ class AccessLog(Generic[_Value]):
         ]
 
     def needed_near(self, wanted: Access) -> Iterator[tuple[Access, _Value]]:
-        """The same entries, except that those which are no longer needed are removed."""
+        """Like `near`, but remove the entries that are no longer needed instead of giving them."""
         for key, value in self.near(wanted):
             if self._needed(key, value):
                 yield key, value

@@ -131,10 +131,10 @@ class SimulatedDevice(Unique):
 
     @contextlib.contextmanager
     def hold(self, stream: _Stream) -> Iterator[None]:
-        """Keep the stream's work from running inside a `with` block. Holds nest.
+        """Keep the stream's work from running during a `with` statement. Holds nest.
 
         Meanwhile events behind that work are not done, and a wait for it blocks until the hold ends. So
-        wait on another thread, or after the block.
+        wait on another thread, or after the hold.
         """
         holds, token = self._queue_of(stream).holds, object()
         try:

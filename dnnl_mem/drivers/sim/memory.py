@@ -85,8 +85,8 @@ class Area(AddressRange):
 
     __slots__ = ("kind", "leased", "read_only", "role", "slots", "uses")
 
-    def __init__(self, base: int, nbytes: int, owner: object, kind: Kind, role: Role) -> None:
-        super().__init__(base, nbytes, owner)
+    def __init__(self, base: int, nbytes: int, backing: object, kind: Kind, role: Role) -> None:
+        super().__init__(base, nbytes, backing)
         self.kind = kind
         self.role = role
         self.read_only = False
@@ -166,9 +166,9 @@ class Memory:
         self._quarantine = deque(area for area in areas if area.role is Role.FREED)
         self._quarantined = sum(area.nbytes + mmap.PAGESIZE for area in self._quarantine)
 
-    def add(self, address: int, nbytes: int, owner: object, kind: Kind, role: Role) -> Area:
+    def add(self, address: int, nbytes: int, backing: object, kind: Kind, role: Role) -> Area:
         """Make host memory known to the device."""
-        area = Area(address | self.high_bits if kind == Kind.DEVICE else address, nbytes, owner, kind, role)
+        area = Area(address | self.high_bits if kind == Kind.DEVICE else address, nbytes, backing, kind, role)
         if other := self.ranges.first_in(area.base, area.end):
             raise MisuseError(f"{nbytes} bytes at {area.base:#x} overlap the {other.role} at {other.base:#x}")
         self.ranges.add(area)
@@ -179,15 +179,15 @@ class Memory:
     def allocate(self, kind: Kind, nbytes: int, role: Role) -> int:
         self.check_room(kind, nbytes)
         # Poison touches every byte, so it needs the kernel's check that they could exist.
-        owner: object
+        backing: object
         if role is Role.SHAREABLE:
-            owner = shared = SharedMemory.create(nbytes, overcommit=not self.poison)
+            backing = shared = SharedMemory.create(nbytes, overcommit=not self.poison)
             address = shared.address
         else:
-            owner, address = host_memory.map_anonymous(nbytes, overcommit=not self.poison)
+            backing, address = host_memory.map_anonymous(nbytes, overcommit=not self.poison)
         if self.poison:
             ctypes.memset(address, FRESH, nbytes)
-        return self.add(address, nbytes, owner, kind, role).base
+        return self.add(address, nbytes, backing, kind, role).base
 
     def area_at(self, address: int, role: Role) -> Area:
         """The area that starts at `address`, which must have this role."""

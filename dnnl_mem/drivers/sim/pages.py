@@ -48,8 +48,8 @@ class SimVirtualMemory(Part, VirtualMemory):
     @driver_call("reserve")
     def reserve(self, nbytes: int) -> int:
         _check_multiples(nbytes)
-        owner, address = host_memory.map_anonymous(nbytes, PAGE_SIZE, overcommit=True, accessible=False)
-        return self._memory.add(address, nbytes, owner, Kind.DEVICE, Role.RESERVATION).base
+        mapping, address = host_memory.map_anonymous(nbytes, PAGE_SIZE, overcommit=True, accessible=False)
+        return self._memory.add(address, nbytes, mapping, Kind.DEVICE, Role.RESERVATION).base
 
     @driver_call("release", releases=True)
     def release(self, address: int, nbytes: int) -> None:

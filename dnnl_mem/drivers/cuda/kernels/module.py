@@ -78,7 +78,7 @@ class Module:
     def launch(
         self, kernel: bytes, blocks: int, threads: int, shared_bytes: int, stream: int, job: bytes
     ) -> None:
-        """Queue a kernel whose one parameter is `job`."""
+        """Queue a kernel whose one parameter is `job`, as `blocks` thread blocks."""
         if not (self._functions or self.is_ready()):
             raise UnsupportedError(f"our CUDA kernels could not be loaded: {self._refusal}")
         function, queue, parameters = self._functions[kernel], c_void_p(stream), byref(c_char_p(job))
