@@ -129,7 +129,7 @@ class Traits(NamedTuple):
     shared_maps_directly: bool = True
     """The host may touch shared memory while other streams run. If not, maps of it are staged."""
     tail_padding: int = 0
-    """A pooled block's size is rounded up to a multiple of this, and then grows by this many spare bytes."""
+    """A pooled block needs this many spare bytes, beyond its size rounded up to a multiple of them."""
     fill_widths: tuple[int, ...] = (1,)
     """The pattern lengths that `Driver.fill` takes."""
     prefers_virtual_memory: bool = False

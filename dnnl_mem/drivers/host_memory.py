@@ -57,7 +57,7 @@ def system_error(call: str, code: int | None, nbytes: int) -> Error:
 def map_anonymous(
     nbytes: int, alignment: int = mmap.PAGESIZE, *, overcommit: bool = False, accessible: bool = True
 ) -> tuple[mmap.mmap, int]:
-    """Return a mapping and the address of its zero pages, which are private and free until touched.
+    """Return a mapping and the address of zero pages that are private across fork and free until touched.
 
     Without `overcommit`, the kernel refuses sizes that the machine could never supply.
     """

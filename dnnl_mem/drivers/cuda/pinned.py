@@ -45,9 +45,8 @@ class CudaHostRegistration(HostRegistration):
             if not read_only:
                 context.call(register, address, nbytes, _REGISTER_FLAGS)
             elif context.attempt(register, address, nbytes, _REGISTER_FLAGS):
-                context.call(
-                    register, address, nbytes, _REGISTER_FLAGS | bindings.CU_MEMHOSTREGISTER_READ_ONLY
-                )
+                flags = _REGISTER_FLAGS | bindings.CU_MEMHOSTREGISTER_READ_ONLY
+                context.call(register, address, nbytes, flags)
         except BaseException:
             context.close()
             raise
