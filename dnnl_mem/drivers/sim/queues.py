@@ -15,8 +15,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import attrs
-
 from dnnl_mem.drivers.sim.clocks import Clock
 from dnnl_mem.drivers.sim.sites import Site
 
@@ -28,25 +26,39 @@ class MisuseError(Exception):
     """A caller broke its side of the driver interface. It is recorded, then raised as a `DriverError`."""
 
 
-@attrs.define(eq=False, repr=False, weakref_slot=False)
 class Work:
     """One entry of a queue: an action, or a wait for work on another queue."""
 
-    queue: Queue
-    action: Callable[[], object] | None
-    after: Work | None
-    done: bool = False
-    number: int = attrs.field(factory=_numbers.__next__)
-    epilogue: dict[object, Callable[[], object]] | None = None
-    """Steps that run after the action and before the work is done, such as poisoning its memory."""
-    leased: bool = True
-    """False for a pool's zeroing, which prepares memory for a lease and is not a use of it."""
-    reported: object = None
-    """The last site that was warned of a race with it, so that a call made in pieces warns only once."""
-    runner: dict[None, list[int]] = attrs.Factory(dict)
-    """The thread that is running it. It is in a dict because `setdefault` tests and sets in one step."""
-    site: Site = attrs.field(init=False)
+    __slots__ = (
+        "action",
+        "after",
+        "done",
+        "epilogue",
+        "leased",
+        "number",
+        "queue",
+        "reported",
+        "runner",
+        "site",
+    )
+
+    site: Site
     """The user's call that queued it. Only work in the history has one."""
+
+    def __init__(self, queue: Queue, action: Callable[[], object] | None, after: Work | None) -> None:
+        self.queue = queue
+        self.action = action
+        self.after = after
+        self.done = False
+        self.number = next(_numbers)
+        self.epilogue: dict[object, Callable[[], object]] | None = None
+        """Steps that run after the action and before the work is done, such as poisoning its memory."""
+        self.leased = True
+        """False for a pool's zeroing, which prepares memory for a lease and is not a use of it."""
+        self.reported: object = None
+        """The last site that was warned of a race with it, so that a call made in pieces warns only once."""
+        self.runner: dict[None, list[int]] = {}
+        """The thread that is running it. It is in a dict because `setdefault` tests and sets in one step."""
 
     def run(self, caller: list[int]) -> bool:
         """Run the action, unless someone else is doing so. Interrupted work stays queued."""
