@@ -5,10 +5,10 @@ from __future__ import annotations
 from ctypes import c_int
 
 from dnnl_mem.drivers.base import DeviceInfo, Driver
-from dnnl_mem.drivers.cuda.context import Context
-from dnnl_mem.drivers.cuda.devices import count_devices, describe_device, device_name
+from dnnl_mem.drivers.cuda.context import CudaContext
+from dnnl_mem.drivers.cuda.devices import count_devices, describe_device
 from dnnl_mem.drivers.cuda.driver import CudaDriver
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError, UnsupportedError
+from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 
 __all__ = ["adopt_device", "list_devices", "open_device"]
 
@@ -20,12 +20,10 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open a GPU in its primary context, which is the one that frameworks use."""
-    names = [device_name(device) for device in range(count_devices())]
-    if name not in names:
-        raise DeviceNotFoundError(f"there is no {name}; CUDA sees {', '.join(names)}")
-    device = names.index(name)
+    count_devices()  # This starts CUDA.
+    device = int(name.removeprefix("cuda:"))
     if share is None:
-        return _open(Context(device))
+        return _open(CudaContext(device))
     if not isinstance(share, CudaDriver) or share.context.device != device:
         raise UnsupportedError(
             f"{name} cannot join the context of {share.info.name}, because a CUDA context holds one device; "
@@ -41,7 +39,7 @@ def adopt_device(context: int, device: int, driver: int | None) -> Driver:
     if not context:
         raise InvalidArgumentError("the CUDA context is null; pass the one that cuCtxGetCurrent gives")
     count_devices()
-    borrowed = Context(device, borrowed=context)
+    borrowed = CudaContext(device, borrowed=context)
     actual = borrowed.ask(c_int, borrowed.cuda.cuCtxGetDevice)
     if actual != device:
         raise InvalidArgumentError(
@@ -50,7 +48,7 @@ def adopt_device(context: int, device: int, driver: int | None) -> Driver:
     return _open(borrowed)
 
 
-def _open(context: Context) -> Driver:
+def _open(context: CudaContext) -> Driver:
     try:
         return CudaDriver(context)
     except BaseException:

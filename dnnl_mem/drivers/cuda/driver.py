@@ -30,7 +30,7 @@ from dnnl_mem.drivers.cuda.bindings import DeviceAttribute, Status
 from dnnl_mem.drivers.cuda.capture import CudaCapture
 from dnnl_mem.drivers.cuda.context import (
     RELAXED,
-    Context,
+    CudaContext,
     bind_exchange_mode,
     new_mode,
     relaxed,
@@ -41,16 +41,14 @@ from dnnl_mem.drivers.cuda.copies import CudaCopy2d, copy_in_pieces
 from dnnl_mem.drivers.cuda.devices import describe_device, read_attribute, supports
 from dnnl_mem.drivers.cuda.dialect import CudaDialect
 from dnnl_mem.drivers.cuda.ipc import CudaIpc
+from dnnl_mem.drivers.cuda.kernels.launches import CudaRowKernel, CudaStridedKernel
 from dnnl_mem.drivers.cuda.kernels.module import open_module
-from dnnl_mem.drivers.cuda.kernels.rows import CudaRowKernel
-from dnnl_mem.drivers.cuda.kernels.strided import CudaStridedKernel
-from dnnl_mem.drivers.cuda.pinned import PinnedMemory
+from dnnl_mem.drivers.cuda.pinned import CudaHostRegistration, PinnedMemory, has_registration_in
 from dnnl_mem.drivers.cuda.pointers import locate, pinned_bytes
-from dnnl_mem.drivers.cuda.registration import CudaHostRegistration, has_registration_in
 from dnnl_mem.drivers.cuda.status import ask, error_for
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
-from dnnl_mem.drivers.native import poll
-from dnnl_mem.errors import DriverError, Error, InvalidArgumentError, OutOfMemoryError
+from dnnl_mem.drivers.native import poll, removing
+from dnnl_mem.errors import DriverError, InvalidArgumentError, OutOfMemoryError
 
 _Result = TypeVar("_Result")
 
@@ -71,7 +69,7 @@ class CudaDriver(Driver):
     virtual_memory: CudaVirtualMemory | None
     capture: CudaCapture
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         """Take over `context`, which `close` closes."""
         self.context = context
         self.info = info = describe_device(context.device)
@@ -106,7 +104,7 @@ class CudaDriver(Driver):
         self._reached: weakref.WeakSet[Driver] = weakref.WeakSet()
 
         multiprocessors = read_attribute(context.device, DeviceAttribute.MULTIPROCESSOR_COUNT)
-        # Last, so that no failure leaves it open.
+        # The module is opened last, so that no failure leaves it open.
         self._module = open_module(context)
         self.row_kernel = CudaRowKernel(self._module)
         self.strided_kernel = CudaStridedKernel(self._module, multiprocessors)
@@ -134,7 +132,7 @@ class CudaDriver(Driver):
         )
         self._managed[address] = nbytes
         if read_mostly:
-            # Only a hint, so a refusal changes nothing.
+            # This is only a hint, so a refusal changes nothing.
             advice = bindings.CU_MEM_ADVISE_SET_READ_MOSTLY
             self.context.attempt(self._cuda.cuMemAdvise, address, nbytes, advice, self.context.device)
         return address
@@ -143,14 +141,8 @@ class CudaDriver(Driver):
         if kind is Kind.HOST:
             self._pinned.free(address)
             return
-        # Forgotten first, because another thread may be given the address as soon as it is free.
-        managed = self._managed.pop(address, None)
-        try:
+        with removing(self._managed, address):
             self.context.release(self._cuda.cuMemFree_v2, address)
-        except Error:
-            if managed:
-                self._managed[address] = managed
-            raise
 
     def query(self, address: int) -> Allocation:
         return locate(self.context, address)
@@ -212,9 +204,9 @@ class CudaDriver(Driver):
         # The default stream is that of any context, and a question about it can break a capture.
         if stream <= bindings.CU_STREAM_LEGACY:
             return
-        owner = c_void_p()
-        self.context.call(self._cuda.cuStreamGetCtx, stream, byref(owner))
-        if owner.value != self.context.handle:
+        its_context = c_void_p()
+        self.context.call(self._cuda.cuStreamGetCtx, stream, byref(its_context))
+        if its_context.value != self.context.handle:
             raise InvalidArgumentError(
                 f"CUDA stream {stream:#x} belongs to another context than this engine's on {self.info.name}; "
                 "use an engine on the stream's device, or borrow its context with Engine.from_native"
@@ -260,11 +252,11 @@ class CudaDriver(Driver):
         """Fill up to the end of a registration or from there on; it may end in the middle of the pattern."""
         width = len(pattern)
         if self.query(start).kind is Kind.UNKNOWN:
-            # The device cannot write to pageable memory, so the host does, in its turn.
+            # The device cannot write to pageable memory, so the host waits for the stream and does it.
             self.synchronize(stream, None)
-            block = (pattern * 65537)[start % width :][: 65536 * width]
-            for address in range(start, end, len(block)):
-                memmove(address, block, min(len(block), end - address))
+            repeated = (pattern * 65537)[start % width :][: 65536 * width]
+            for address in range(start, end, len(repeated)):
+                memmove(address, repeated, min(len(repeated), end - address))
             return
         first = min(start + -start % width, end)
         last = max(end - end % width, first)

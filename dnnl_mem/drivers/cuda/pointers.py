@@ -6,7 +6,7 @@ from ctypes import addressof, c_int, c_uint64, c_void_p
 
 from dnnl_mem.drivers.base import Allocation, Kind
 from dnnl_mem.drivers.cuda.bindings import CU_MEMORYTYPE_HOST, PointerAttribute
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.devices import device_name
 from dnnl_mem.drivers.cuda.status import error_for
 
@@ -27,7 +27,7 @@ class _Answers:
 _idle: list[_Answers] = []
 
 
-def locate(context: Context, address: int) -> Allocation:
+def locate(context: CudaContext, address: int) -> Allocation:
     """Describe an address as `context` sees it. The range of virtual memory is its whole reservation."""
     try:
         answers = _idle.pop()
@@ -36,7 +36,7 @@ def locate(context: Context, address: int) -> Allocation:
     get_attributes = context.cuda.cuPointerGetAttributes
     if status := get_attributes(_COUNT, _ATTRIBUTES, answers.pointers, address):
         raise error_for(get_attributes, status)
-    owner, memory_type, is_managed, device, base, nbytes, pool = answers.cells[:]
+    its_context, memory_type, is_managed, device, base, nbytes, pool = answers.cells[:]
     _idle.append(answers)
 
     if not memory_type:
@@ -46,12 +46,12 @@ def locate(context: Context, address: int) -> Allocation:
     if memory_type == CU_MEMORYTYPE_HOST:
         return Allocation(Kind.HOST, base, nbytes)
     # Virtual memory and CUDA's own pools belong to no context.
-    if device == context.device and owner not in (0, context.handle):
+    if device == context.device and its_context not in (0, context.handle):
         return _UNKNOWN
-    return Allocation(Kind.DEVICE, base, nbytes, device_name(device), paged=not owner and not pool)
+    return Allocation(Kind.DEVICE, base, nbytes, device_name(device), paged=not its_context and not pool)
 
 
-def pinned_bytes(context: Context, address: int, nbytes: int) -> int:
+def pinned_bytes(context: CudaContext, address: int, nbytes: int) -> int:
     """`nbytes`, cut to the end of the pinned memory that `address` lies in, if it does, whoever pinned it.
 
     CUDA judges a range by its first byte, and refuses one that leaves the registration in which it starts.

@@ -17,7 +17,7 @@ from ctypes import byref, c_uint64
 
 from dnnl_mem.drivers.cuda import bindings
 from dnnl_mem.drivers.cuda.bindings import CUmemAccessDesc, CUmemAllocationProp
-from dnnl_mem.drivers.cuda.context import Context
+from dnnl_mem.drivers.cuda.context import CudaContext
 from dnnl_mem.drivers.cuda.devices import location, page_properties, peers_of
 from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.errors import DeviceLostError, DriverError, Error, OutOfMemoryError
@@ -26,11 +26,11 @@ _UNKNOWN_ERROR = 999
 
 
 class CudaVirtualMemory(VirtualMemory):
-    def __init__(self, context: Context, page_size: int) -> None:
+    def __init__(self, context: CudaContext, page_size: int) -> None:
         self.page_size = page_size
         self._context = context
         self._cuda = context.cuda
-        # For each type of handle that has been asked for.
+        # The properties of new pages, for each type of handle that has been asked for.
         self._properties: dict[int, CUmemAllocationProp] = {}
         self._devices = {context.device}
         self._peers = set(peers_of(context.device))
@@ -69,7 +69,7 @@ class CudaVirtualMemory(VirtualMemory):
 
     def unmap(self, address: int, count: int, nbytes: int) -> None:
         starts = range(address, address + count * nbytes, nbytes)
-        # Forgotten first, because `admit` must not take their going for a failure.
+        # The pages are forgotten first, so that `admit` does not mistake their unmapping for a failure.
         forgotten = [start for start in starts if self._mapped.pop(start, None)]
         try:
             self._context.release(self._cuda.cuMemUnmap, address, count * nbytes)

@@ -7,7 +7,7 @@ still exist. Therefore:
 - Each wait also signals a second event, its *completion*, which shows that the list has got past the wait.
 - A released event is reset only once it and all its completions are signalled.
 - A list of ours is destroyed only once every event that it signalled has been reset.
-- A borrowed list's owner may destroy it at any time, so its events are never polled or reset. A list of ours
+- A borrowed list's lender may destroy it at any time, so its events are never polled or reset. A list of ours
   waits for each and signals a *proxy*, which the caller gets. Resetting the proxy destroys the original.
 - No list waits for an event until its postponed signal has been appended: lists share hardware queues,
   where a wait that came before its signal would never end. If the driver refuses the signal, waits raise.
@@ -29,9 +29,9 @@ import attrs
 
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.list_lock import Postponed
-from dnnl_mem.drivers.level_zero.loader import Loader, Watchdog, failure, removing
+from dnnl_mem.drivers.level_zero.loader import Loader, Watchdog, failure
 from dnnl_mem.drivers.level_zero.stamps import Stamps
-from dnnl_mem.drivers.native import poll
+from dnnl_mem.drivers.native import poll, removing
 from dnnl_mem.errors import Error, InvalidArgumentError
 
 _POOL_SIZE = 128
@@ -55,7 +55,7 @@ class Events:
 
     def __init__(self, ze: Loader, context: int) -> None:
         self._ze = ze
-        self._context = context
+        self.context = context
         self.stamps = Stamps(ze, context)
         self._pools: list[int] = []
         # A slot is a pool and an index in it.
@@ -195,9 +195,7 @@ class Events:
             self._destroy_if_unused(signaller)
         self.stamps.destroy()
         self._free_slots.clear()
-        while self._pools:
-            self._ze.release("zeEventPoolDestroy", self._pools[-1])
-            self._pools.pop()
+        self._ze.release_all("zeEventPoolDestroy", self._pools)
 
     def _recycle(self, events: deque[int], most: int) -> None:
         for _ in range(min(most, len(events))):
@@ -264,7 +262,7 @@ class Events:
             return self._free_slots.popleft()
         except IndexError:
             desc = api.EventPoolDesc(flags=api.EVENT_POOL_FLAG_HOST_VISIBLE, count=_POOL_SIZE)
-            pool = self._ze.create("zeEventPoolCreate", self._context, byref(desc), 0, None)
+            pool = self._ze.create("zeEventPoolCreate", self.context, byref(desc), 0, None)
             self._pools.append(pool)
             self._free_slots.extend([(pool, index) for index in range(1, _POOL_SIZE)])
             return pool, 0

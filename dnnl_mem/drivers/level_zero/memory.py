@@ -11,7 +11,8 @@ from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.budget import Budget
 from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.discovery import Device
-from dnnl_mem.drivers.level_zero.loader import failure, removing
+from dnnl_mem.drivers.level_zero.loader import failure
+from dnnl_mem.drivers.native import removing
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.errors import DriverError, Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 
@@ -44,12 +45,7 @@ class Memory:
             extension = self._relax(kind, nbytes, extension)
         budget = self._device.platform.host_budget if kind is Kind.HOST else self._device.budget
         charge = 0 if imported else nbytes
-        budget.charge(charge)
-        try:
-            address = self._allocate(kind, nbytes, alignment, extension)
-        except BaseException:
-            budget.refund(charge)
-            raise
+        address = budget.spend(charge, lambda: self._allocate(kind, nbytes, alignment, extension))
         allocation = AddressRange(address, nbytes)
         self.allocations.add(allocation)
         self._charges[address] = (budget, charge, allocation)
@@ -89,8 +85,8 @@ class Memory:
         if not address:
             return Allocation(Kind.UNKNOWN)
         context, platform = self._context.handle, self._device.platform
-        properties, owner = api.AllocationProperties(), c_void_p()
-        self._ze.call("zeMemGetAllocProperties", context, address, byref(properties), byref(owner))
+        properties, source = api.AllocationProperties(), c_void_p()
+        self._ze.call("zeMemGetAllocProperties", context, address, byref(properties), byref(source))
         kind = _KINDS.get(properties.type)
         if kind is None:
             # Intel's driver leaves imported host memory out of this query.
@@ -98,7 +94,7 @@ class Memory:
             if imports is not None and (found := imports.registration(address)) is not None:
                 return Allocation(Kind.HOST, *found)
             return Allocation(Kind.UNKNOWN)
-        device = None if kind is Kind.HOST else platform.devices.get(owner.value or 0)
+        device = None if kind is Kind.HOST else platform.devices.get(source.value or 0)
         if device is not None and not self._context.reaches(self._device, device):
             return Allocation(Kind.UNKNOWN)
         name = device.info.name if device else None

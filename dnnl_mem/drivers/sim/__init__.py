@@ -5,8 +5,7 @@ from __future__ import annotations
 from dnnl_mem.drivers.base import DeviceInfo, Driver
 from dnnl_mem.drivers.sim.device import SimulatedDevice, live_devices
 from dnnl_mem.drivers.sim.driver import SimDriver
-from dnnl_mem.drivers.sim.memory import NAME
-from dnnl_mem.errors import DeviceNotFoundError, InvalidArgumentError
+from dnnl_mem.errors import InvalidArgumentError
 
 __all__ = ["SimulatedDevice", "adopt_device", "connect", "list_devices", "open_device"]
 
@@ -23,10 +22,6 @@ def list_devices() -> list[DeviceInfo]:
 
 def open_device(name: str, share: Driver | None) -> Driver:
     """Open a fresh device with the default settings, or the device of `share`."""
-    if name != NAME:
-        raise DeviceNotFoundError(
-            f"there is no device {name!r}; use {NAME!r}, or pass a dnnl_mem.testing.SimulatedDevice"
-        )
     return connect(share.device if isinstance(share, SimDriver) else SimulatedDevice())
 
 
