@@ -179,9 +179,7 @@ class Stream(StreamHandle, Unique):
             if type(src) is TensorView:
                 if private.copy(queue, dst._region, src._region):
                     return
-            elif type(src) is np.ndarray and private.move(
-                queue, self._core.router.staging, dst._region, src, True
-            ):
+            elif type(src) is np.ndarray and private.move(queue, self._core.router, dst._region, src, True):
                 return
         copying.copy(self._core, self._open_queue(), dst, src)
 

@@ -207,7 +207,7 @@ class TensorView(Exchangeable):
         elif isinstance(out, Exchangeable):
             raise TypeError("out must be a NumPy array or a buffer; for a storage or view, use stream.copy()")
         is_plain = after is None and type(out) is np.ndarray
-        if not (is_plain and private.move(queue, core.router.staging, region, out, False)):
+        if not (is_plain and private.move(queue, core.router, region, out, False)):
             copying.copy(core, queue, out, self, "out", after)
         return out
 

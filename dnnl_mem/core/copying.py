@@ -49,7 +49,7 @@ def copy(
             f"cannot copy {source.nbytes} bytes into {to.nbytes}; the sizes must be equal, so take a "
             "sub_storage or a slice"
         )
-    elif not dst_typed and _is_plain_array(source):
+    elif not (dst_typed or isinstance(to, Region)) and _is_plain_array(source):
         source = _as_bytes_of(source, to)
     elif not dst_typed and _is_contiguous(to):
         to = _as_bytes_of(to, source)

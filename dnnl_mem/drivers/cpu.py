@@ -129,7 +129,7 @@ class _CpuIpc(Ipc):
         self._segments.remove(_segment_at(self._segments, address, "free"))
 
     def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
-        memory = _segment_at(self._segments, address, "export").owner
+        memory = _segment_at(self._segments, address, "export").backing
         if not isinstance(memory, SharedMemory):
             raise DriverError(f"export: the memory at {address:#x} is not shareable", "export", errno.EINVAL)
         return b"", memory.export()

@@ -23,14 +23,14 @@ _changing = _os.new_lock() if "t" in sys.abiflags else contextlib.nullcontext()
 
 
 class AddressRange:
-    """The addresses from `base` up to `end`. `owner` keeps the memory behind them alive."""
+    """The addresses from `base` up to `end`. `backing` keeps the memory behind them alive."""
 
-    __slots__ = ("base", "end", "owner")
+    __slots__ = ("backing", "base", "end")
 
-    def __init__(self, base: int, nbytes: int, owner: object = None) -> None:
+    def __init__(self, base: int, nbytes: int, backing: object = None) -> None:
         self.base = base
         self.end = base + nbytes
-        self.owner = owner
+        self.backing = backing
 
     @property
     def nbytes(self) -> int:

@@ -34,5 +34,5 @@ def add(address: int, nbytes: int, heap: HeapRef) -> None:
 
 def heap_at(address: int) -> PoolHeap | None:
     found = _ranges.first_in(address, address + 1) if address >> _CELL_BITS in _cells else None
-    heap = None if found is None else cast(HeapRef, found.owner)()
+    heap = None if found is None else cast(HeapRef, found.backing)()
     return None if heap is None or heap.context.forked else heap

@@ -194,7 +194,7 @@ def submit_staged(
         submit_and_wait(queue, dst, src, after, first=by_host, copy=by_device, staged=staged)
     else:
         check_can_wait(queue, "copy from a host array")
-        on_host(None, (src,), 0, None, by_host)
+        on_host(None, (src,), 0, None, by_host) if src.lease or ordering.loans_in_use else by_host()
         keeping(queue, staged, dst.nbytes, submit, queue, (dst.lease,), lambda _: by_device())
 
 
@@ -220,7 +220,8 @@ def submit_and_wait(
         if queue.is_captured():
             queue.refuse_capture(_blocking_copy(sides))
         # An upload on the user's own stream follows no framework, whatever its size.
-        wait(dst, True, {queue}, after, queue.is_service or type(src) is not HostArray)
+        if dst.lease or ordering.loans_in_use:
+            wait(dst, True, {queue}, after, queue.is_service or type(src) is not HostArray)
         wait(src, False, {queue}, after)
         if (
             isinstance(src, HostArray)
@@ -338,11 +339,12 @@ def _wait_for_all(queue: Queue | None, sides: Sequence[Side], written: int, afte
         queue.refuse_capture(_blocking_copy(sides))
     done: set[object] = {queue}
     for index, side in enumerate(sides):
-        wait(side, index < written, done, after)
+        if side.lease or ordering.loans_in_use:
+            wait(side, index < written, done, after)
     if queue is not None:
         queue.wait()
     for index, side in enumerate(sides):
-        if not isinstance(side, HostArray):
+        if side.lease and side.lease.origin.context.driver.checker and not isinstance(side, HostArray):
             _touch(side, index < written)
 
 
@@ -441,10 +443,10 @@ def open_map(claim: Claim, region: Elements, queue: Queue, mode: str) -> None:
         queue.refuse_capture("map on it")
     if _claims.dropped:
         _claims.finish_dropped()
-    with _claims.lock:
-        _claims.add(claim)
-        if origin.sleep.asleep:
-            check_awake(origin.sleep)
+    _claims.add(claim)
+    # A sleep that has not seen the claim has marked its pool by now.
+    if origin.sleep.asleep:
+        check_awake(origin.sleep)
 
 
 def wait_in_place(region: Elements, writing: bool, queue: Queue, after: After | None) -> None:

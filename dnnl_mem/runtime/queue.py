@@ -114,6 +114,7 @@ class Queue:
 
     def wait(self) -> None:
         """Block until the work so far has ended."""
+        # `Backlog.wait`, inlined for speed.
         while not self.backlog.synchronize(WAIT_SLICE_SECONDS):
             pass
 

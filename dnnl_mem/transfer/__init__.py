@@ -1,1 +1,1 @@
-"""Private: moving bytes, through staging, the pipeline and the driver's kernels."""
+"""Private: moving bytes, through staging, the scheduler and the driver's kernels."""

@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from dnnl_mem.drivers.base import Direction, Driver, Walk
+from dnnl_mem.drivers.base import Driver, Walk
 from dnnl_mem.layout import geometry, host, walks
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, packed_strides
@@ -23,8 +23,8 @@ from dnnl_mem.layout.region import Region
 from dnnl_mem.pool import address_map
 from dnnl_mem.runtime.access import HostArray
 from dnnl_mem.transfer import strided
+from dnnl_mem.transfer.strided import DOWN, UP
 
-_UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
 _STRIP_COLUMNS, _STRIP_ROWS = 128, 16
 
 Half = Callable[..., object]
@@ -67,9 +67,8 @@ class End:
     def __init__(self, address: int, dtype: DType, shape: Shape, strides: Shape | None = None) -> None:
         self.address, self.dtype, self.shape, self.strides = address, dtype, shape, strides
         self.nbytes = math.prod(shape) * dtype.itemsize
-
-    def ghost(self) -> Array:
-        return geometry.ghost(self.address, self.dtype.itemsize, self.shape, self.strides)
+        # An array or a region that it was made from has these elements ready.
+        self.ghost: Callable[[], Array] = partial(geometry.ghost, address, dtype.itemsize, shape, strides)
 
     def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
         """Cut contiguous bytes: each piece's address, its size, its shift in the buffer, and its move.
@@ -114,7 +113,9 @@ class HostEnd(End):
     @classmethod
     def of(cls, array: Array) -> HostEnd:
         strides = None if array.flags.c_contiguous else array.strides
-        return cls(host.address_of(array), array.dtype, array.shape, strides)
+        end = cls(host.address_of(array), array.dtype, array.shape, strides)
+        end.ghost = array.view
+        return end
 
     def move_bytes(self, address: int, nbytes: int, shift: int, filling: bool) -> Half:
         if filling:
@@ -152,29 +153,29 @@ class DeviceEnd(End):
         self.driver = driver
 
     def cost(self, elements: Array) -> int:
-        return strided.cost(self.driver, to_image(geometry.in_memory_order(elements, elements)[0]), _UP)
+        return strided.cost(self.driver, to_image(geometry.in_memory_order(elements, elements)[0]), UP)
 
     def reads_through(self, elements: Array) -> bool:
         """Whether downloading the gaps too is quicker, with no kernel, than leaving them behind."""
         shape, itemsize = elements.shape, elements.itemsize
         walk, _, _ = walks.plan(shape, itemsize, packed_strides(shape, itemsize), elements.strides)
-        return geometry.reach(shape, elements.strides, itemsize)[1] < strided.cost(self.driver, walk, _DOWN)
+        return geometry.reach(shape, elements.strides, itemsize)[1] < strided.cost(self.driver, walk, DOWN)
 
     def move_bytes(self, address: int, nbytes: int, shift: int, filling: bool) -> Half:
         copy = self.driver.copy
         if filling:
-            return lambda stream, buffer: copy(stream, buffer + shift, address, nbytes, _DOWN)
-        return lambda stream, buffer: copy(stream, address, buffer + shift, nbytes, _UP)
+            return lambda stream, buffer: copy(stream, buffer + shift, address, nbytes, DOWN)
+        return lambda stream, buffer: copy(stream, address, buffer + shift, nbytes, UP)
 
     def fill(self, box: Box, image: Image) -> Half:
         walk, to, source = walks.plan(box.shape, box.itemsize, image.strides, box.strides)
         to, source, driver, pinned = to + image.shift, source + box.address, self.driver, image.pinned
-        return lambda stream, buffer: strided.copy(stream, driver, buffer + to, source, walk, _DOWN, pinned)
+        return lambda stream, buffer: strided.copy(stream, driver, buffer + to, source, walk, DOWN, pinned)
 
     def drain(self, box: Box, image: Image) -> Half:
         walk, to, source = walks.plan(box.shape, box.itemsize, box.strides, image.strides)
         to, source, driver, pinned = to + box.address, source + image.shift, self.driver, image.pinned
-        return lambda stream, buffer: strided.copy(stream, driver, to, buffer + source, walk, _UP, pinned)
+        return lambda stream, buffer: strided.copy(stream, driver, to, buffer + source, walk, UP, pinned)
 
 
 def host_array(array: Array) -> HostArray:
@@ -188,7 +189,9 @@ def host_array(array: Array) -> HostArray:
 
 def end_of(region: Region, on_host: bool = False) -> HostEnd | DeviceEnd:
     layout = region.address, region.dtype, region.shape, None if region.dense else region.strides
-    return HostEnd(*layout) if on_host else DeviceEnd(region.lease.origin.context.driver, *layout)
+    end = HostEnd(*layout) if on_host else DeviceEnd(region.lease.origin.context.driver, *layout)
+    end.ghost = region.ghost
+    return end
 
 
 def to_image(elements: Array) -> Walk:

@@ -25,7 +25,6 @@ from dnnl_mem.drivers.ghosts import share_bytes
 from dnnl_mem.layout import dtypes, host, walks
 from dnnl_mem.layout.geometry import in_memory_order, opaque, packed_strides
 from dnnl_mem.layout.host import Array
-from dnnl_mem.layout.indices import Rows
 from dnnl_mem.layout.region import Region
 from dnnl_mem.pool.policy import MIB
 from dnnl_mem.pool.pools import new_array, reclaiming
@@ -40,19 +39,20 @@ from dnnl_mem.transfer.fills import Fill
 from dnnl_mem.transfer.rows import Table
 from dnnl_mem.transfer.scheduler import SMALLEST_BUFFER, Cutter, Scheduler
 from dnnl_mem.transfer.staging import Staging
+from dnnl_mem.transfer.strided import DIRECTIONS, DOWN, UP
 
 Side = Region | HostArray
 
 # Up to the first size a staging block is the shortest way. Up to the second, waking threads costs more than
 # they save, and the driver's own pageable copy wins.
-_STAGED_BYTES = MIB
+STAGED_BYTES = MIB
 _SCHEDULED_ABOVE = 8 * MIB
+# NumPy packs an array of up to this size in less time than cutting it takes.
+_PACKED_BYTES = 16 << 10
 _BOUNCE_BYTES = 64 * MIB
 # Up to this many driver calls are better than blocking.
 _FEW_CALLS = 32
-
-_UP, _DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
-_DIRECTIONS = tuple(Direction)
+_ACROSS = Direction.DEVICE_TO_DEVICE
 
 
 class _Engine(Protocol):
@@ -76,7 +76,8 @@ class Router:
         """Copy between regions of one shape and dtype, byte order aside. One may be another engine's."""
         leases, driver = (dst.lease, src.lease), self._driver
         to, source = dst.lease.origin, src.lease.origin
-        direction = _DIRECTIONS[to.on_device + 2 * source.on_device]
+        direction = DIRECTIONS[to.on_device + 2 * source.on_device]
+        reachable = to.kernels_reach and source.kernels_reach
         if not dst.nbytes:
             pass
         elif to.context is not source.context or (dst.dtype is not src.dtype and dst.dtype != src.dtype):
@@ -84,7 +85,6 @@ class Router:
         elif dst.dense and src.dense:
             access.submit(queue, leases, driver.copy, dst.address, src.address, dst.nbytes, direction)
         elif dst.rows is not None or src.rows is not None:
-            reachable = to.kernels_reach and source.kernels_reach
             row, _, _ = walks.plan(dst.shape[1:], dst.dtype.itemsize, dst.strides[1:], src.strides[1:])
             if strided.kernel_of(driver, reachable) or _has_few_calls(driver, dst.shape[0], row, direction):
                 tables = Table.of(dst), Table.of(src)
@@ -96,10 +96,7 @@ class Router:
         else:
             walk, dst_shift, src_shift = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, src.strides)
             ends = dst.address + dst_shift, src.address + src_shift
-            kernel = (
-                strided.kernel_of(driver, to.kernels_reach and source.kernels_reach) if walk.shape else None
-            )
-            if kernel is not None:
+            if walk.shape and (kernel := strided.kernel_of(driver, reachable)):
                 access.submit(queue, leases, kernel.copy, *ends, walk)
             elif _is_better_through_host(driver, dst, walk, direction):
                 self._copy_blocking(queue, dst, src)
@@ -137,16 +134,13 @@ class Router:
 
     def queue_packed(self, queue: Queue, region: Region, image: int, up: bool, pinned: bool = True) -> None:
         """Within the gate, queue the copy between a region and its packed image at a host address."""
-        driver, stream, direction = self._driver, queue.handle, _UP if up else _DOWN
+        driver, stream, direction = self._driver, queue.handle, UP if up else DOWN
         if region.dense:
             to, source = (region.address, image) if up else (image, region.address)
             driver.copy(stream, to, source, region.nbytes, direction)
             return
-        ours, packed = (
-            Table.of(region),
-            Table(image, packed_strides(region.shape, region.dtype.itemsize), None),
-        )
-        dst, src = (ours, packed) if up else (packed, ours)
+        packed = Table(image, packed_strides(region.shape, region.dtype.itemsize), None)
+        dst, src = (Table.of(region), packed) if up else (packed, Table.of(region))
         if region.rows is not None:
             rows.copy(stream, queue, self.staging, dst, src, region, direction, pinned)
         else:
@@ -166,14 +160,10 @@ class Router:
         elif origin.maps_directly:
             access.on_host(queue, (dst, src), 1, after, _assign, dst, src)
         elif whole and not overlaps and _is_image(array, region):
-            staged = self.staging.take(nbytes) if nbytes <= _STAGED_BYTES or not region.dense else None
-            if staged is not None:
-                image = staged.block.address
-                ends = (image, side.address) if up else (side.address, image)
-                on_device = partial(self.queue_packed, queue, region, image, up)
-                access.submit_staged(
-                    queue, dst, src, after, staged, partial(host.move, *ends, nbytes), on_device
-                )
+            if (nbytes <= STAGED_BYTES or not region.dense) and self.move_staged(
+                queue, region, side, up, after
+            ):
+                pass
             elif nbytes > _SCHEDULED_ABOVE and region.dense:
                 access.submit_and_wait(
                     queue, dst, src, after, partial(self._schedule, queue, region, array, up)
@@ -182,18 +172,33 @@ class Router:
                 # With pageable memory the driver may block, out of Ctrl-C's reach, so the queue ends first.
                 pageable = partial(self.queue_packed, queue, region, side.address, up, False)
                 access.submit_and_wait(queue, dst, src, after, first=queue.wait, copy=pageable)
-        elif overlaps or (whole and (region.rows is not None or array.size == 1)):
+        elif overlaps or (whole and (region.rows is not None or array.size == 1 or nbytes <= _PACKED_BYTES)):
             self._move_through_image(queue, region, array, up, after)
         elif region.rows is not None:
-            self._move_strided_rows(queue, region, region.rows, array, up, after)
+            self._move_strided_rows(queue, region, array, up, after)
         elif region.dtype.itemsize > SMALLEST_BUFFER:
             # A chunk holds whole elements.
             for at in range(len(array)):
                 self.move(queue, region.index(at), array[at, ...], up, after)
-        elif nbytes <= _STAGED_BYTES and (steps := self._one_chunk(queue, region, array, up)) is not None:
+        elif nbytes <= STAGED_BYTES and (steps := self._one_chunk(queue, region, array, up)) is not None:
             access.submit_staged(queue, dst, src, after, *steps)
         else:
             access.submit_and_wait(queue, dst, src, after, partial(self._schedule, queue, region, array, up))
+
+    def move_staged(
+        self, queue: Queue, region: Region, side: HostArray, up: bool, after: After | None
+    ) -> bool:
+        """`move` through a staging block, if there is one, for an array that is the region's image."""
+        if (staged := self.staging.take(region.nbytes)) is not None:
+            image, nbytes = staged.block.address, region.nbytes
+            by_device = partial(self.queue_packed, queue, region, image, up)
+            if up:
+                by_host = partial(host.move, image, side.address, nbytes)
+                access.submit_staged(queue, region, side, after, staged, by_host, by_device)
+            else:
+                by_host = partial(host.move, side.address, image, nbytes)
+                access.submit_and_wait(queue, side, region, after, None, by_device, by_host, staged)
+        return staged is not None
 
     def _one_chunk(
         self, queue: Queue, region: Region, array: Array, up: bool
@@ -221,22 +226,16 @@ class Router:
             assign(array, image)
 
     def _move_strided_rows(
-        self,
-        queue: Queue,
-        region: Region,
-        picked: Rows,
-        array: Array,
-        up: bool,
-        after: After | None,
+        self, queue: Queue, region: Region, array: Array, up: bool, after: After | None
     ) -> None:
         """Rows that are not one run each, with no kernel."""
         ghost, array = in_memory_order(region.ghost(), array, fixed=1)
-        table = region.like(ghost)
+        table, picked = region.like(ghost), region.rows
+        assert picked is not None
+        worth_reading = min(_BOUNCE_BYTES, len(picked) * strided.CALL_BYTES)
         if not _row_walk(table).shape:
             self.move(queue, table.select(picked), array, up, after)
-        elif not up and max(table.span()[2], table.nbytes) <= min(
-            _BOUNCE_BYTES, len(picked) * strided.CALL_BYTES
-        ):
+        elif not up and max(table.span()[2], table.nbytes) <= worth_reading:
             whole = new_array(table.shape, table.dtype)
 
             def download_all() -> None:
@@ -249,7 +248,7 @@ class Router:
                 self.move(queue, table.index(row), array[at, ...], up, after)
 
     def _schedule(self, queue: Queue, region: Region, array: Array, up: bool) -> None:
-        direction = _UP if up else _DOWN
+        direction = UP if up else DOWN
         driver, shift = self._driver, region.address - host.address_of(array)
         driver.keep_gil(queue.wait) if contention.is_high else queue.wait()
 
@@ -269,16 +268,9 @@ class Router:
         plain = all(side.dense and side.lease.origin.kind is Kind.DEVICE for side in (dst, src))
         far = source if to is self else to
         if far is not self and plain and dst.dtype == src.dtype and self._driver.can_reach(far._driver):
-            on_device = partial(
-                self._driver.copy,
-                queue.handle,
-                dst.address,
-                src.address,
-                dst.nbytes,
-                Direction.DEVICE_TO_DEVICE,
-            )
+            copy = partial(self._driver.copy, queue.handle, dst.address, src.address, dst.nbytes, _ACROSS)
             access.check_can_wait(queue, "copy between engines")
-            access.submit_and_wait(queue, dst, src, None, copy=on_device)
+            access.submit_and_wait(queue, dst, src, None, copy=copy)
             return
         for each in (dst_queue, src_queue):
             access.check_can_wait(each, "make a copy that has to pass through the host")
@@ -356,7 +348,7 @@ def _is_better_through_host(driver: Driver, dst: Region, walk: Walk, direction: 
     if dst.lease.origin.maps_directly:
         return True
     written, _, _ = walks.plan(walk.shape, walk.run, walk.dst_strides, packed_strides(walk.shape, walk.run))
-    return strided.count_calls(driver, written, _UP) < calls
+    return strided.count_calls(driver, written, UP) < calls
 
 
 def _is_image(array: Array, region: Region) -> bool:

@@ -11,6 +11,10 @@ from dnnl_mem.drivers.base import Direction, Driver, Walk
 from dnnl_mem.drivers.groups import StridedKernel
 from dnnl_mem.layout import walks
 
+UP, DOWN = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST
+DIRECTIONS = tuple(Direction)
+"""By whether the destination is on the device, plus twice whether the source is."""
+
 # The cost of a driver call, and of a run in a two-dimensional copy, as the bytes the link moves meanwhile.
 CALL_BYTES = 128 << 10
 _RUN_BYTES = 512

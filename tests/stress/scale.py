@@ -17,7 +17,7 @@ PIPELINED_BYTES = 400 * KIB
 def small_thresholds():
     """Within it, the two sizes above are past staging, and several chunks for each lane."""
     with (
-        mock.patch.multiple(router, _STAGED_BYTES=32 * KIB, _SCHEDULED_ABOVE=128 * KIB, _FEW_CALLS=4),
+        mock.patch.multiple(router, STAGED_BYTES=32 * KIB, _SCHEDULED_ABOVE=128 * KIB, _FEW_CALLS=4),
         mock.patch.multiple(scheduler, _SHORT_RUN_CHUNK=64 * KIB, _BUFFER_BYTES=64 * KIB),
         mock.patch.multiple(lanes, _ALONE_BYTES=128 * KIB),
         mock.patch.multiple(heap, _PARKED_FLOOR=4 * KIB),

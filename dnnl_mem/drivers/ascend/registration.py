@@ -35,7 +35,7 @@ class AscendHostRegistration(HostRegistration):
         flags = bindings.HOST_REG_MAPPED | bindings.HOST_REG_PINNED
         self._context.call("aclrtHostRegisterV2", address, nbytes, flags)
         entry = Range(Kind.HOST, address, nbytes, None)
-        entry.owner = backing
+        entry.backing = backing
         registrations.add(entry)
 
     def unregister(self, address: int) -> None:

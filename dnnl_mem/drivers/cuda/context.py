@@ -90,7 +90,6 @@ class CudaContext:
         self.device = device
         self._borrowed = borrowed
         self.handle = borrowed or relaxed(ask, c_void_p, self.cuda.cuDevicePrimaryCtxRetain, device)
-        self._get_current = self.cuda.cuCtxGetCurrent
         self._set_current = self.cuda.cuCtxSetCurrent
         self._peek = self.cuda.unchecked("cuCtxGetCurrent", keeps_gil=True)
 
@@ -127,18 +126,22 @@ class CudaContext:
             return int(set_current(self.handle) or function(*args))
         finally:
             set_current(previous)
+            # This may be a finalizer, and the code that it interrupted may be about to read the cell.
+            current.value = previous
 
     def within(self, calls: Callable[..., _Result], *args: Any) -> _Result:
         """Run Python code with this context current."""
-        previous = c_void_p()
-        if status := self._get_current(byref(previous)):
-            raise error_for(self._get_current, status)
+        current, pointer = this_thread.cell
+        if status := self._peek(pointer):
+            raise error_for(self._peek, status)
+        previous = current.value
         try:
             if status := self._set_current(self.handle):
                 raise error_for(self._set_current, status)
             return calls(*args)
         finally:
             self._set_current(previous)
+            current.value = previous
 
     def call(self, function: Any, *args: Any) -> None:
         """Call `function` in this context and raise if it fails."""
@@ -162,6 +165,6 @@ class CudaContext:
 
         That is so for device 0's primary context on a thread that has none: CUDA's runtime would pick it too.
         """
-        if self.device != 0 or self._borrowed is not None or ask(c_void_p, self._get_current):
+        if self.device != 0 or self._borrowed is not None or ask(c_void_p, self._peek):
             return False
         return not self._set_current(self.handle)

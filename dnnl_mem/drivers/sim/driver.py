@@ -59,7 +59,7 @@ class _Ipc(Part, Ipc):
     @driver_call("export_ipc")
     def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
         area = self._memory.area_at(address, Role.SHAREABLE)
-        return area.kind.encode(), cast(SharedMemory, area.owner).export()
+        return area.kind.encode(), cast(SharedMemory, area.backing).export()
 
     @driver_call("open_ipc")
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:

@@ -49,7 +49,7 @@ def declared_end(address: int, declared: list[Access]) -> int:
 def argument(area: Area, address: int, end: int) -> NDArray[np.uint8]:
     """The bytes from `address` up to `end`, or if that is 0, to the end of the memory there."""
     nbytes = min(end - address, area.reach(address)) if end else area.reach(address)
-    array = host_memory.as_array(address & HOST_BITS, nbytes, area.owner)
+    array = host_memory.as_array(address & HOST_BITS, nbytes, area.backing)
     return _bounded(array) if end else array
 
 
