@@ -34,16 +34,15 @@ from dnnl_mem.checkpoint import locking
 from dnnl_mem.checkpoint.access import Access
 from dnnl_mem.checkpoint.faults import Fault, show
 from dnnl_mem.checkpoint.file_system import check_replaceable
-from dnnl_mem.checkpoint.folder import CONFIG_KEY, INDEX, SINGLE
+from dnnl_mem.checkpoint.folder import CONFIG_KEY, INDEX, SHARD_NAME, SINGLE
 from dnnl_mem.checkpoint.index import Index, read_text
 from dnnl_mem.checkpoint.output import Output, sync
 from dnnl_mem.checkpoint.temp_files import TempFiles
 from dnnl_mem.errors import InvalidArgumentError
 
 _OUR_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
-_ANY_SHARD = re.compile(r".*[-_][0-9]+-of-[0-9]+.*\.safetensors")
 _UNREADABLE = (PermissionError, InvalidArgumentError)
-# File systems keep times to anything between the first and the last.
+# File systems round a file's times to as little as the first of these steps, or as much as the last.
 _TIME_STEPS_NS = (1, 10**7, 2 * 10**9)
 
 
@@ -74,7 +73,7 @@ def save_folder(path: Path, shards: list[NewFile], index: Callable[[list[str]], 
 
 
 class _Commit:
-    """Temporary file 0 becomes the target. If that is an index, shards, interim index and copies follow."""
+    """Temporary file 0 becomes the target. After an index come the shards, the interim index, any copies."""
 
     def __init__(self, target: Path, shards: list[Path], missing_folders: list[Path]) -> None:
         self._target = target
@@ -289,7 +288,7 @@ class _Commit:
             for path in self._folder.iterdir()
             if path.name in (SINGLE, INDEX)
             or _OUR_SHARD.fullmatch(path.name)
-            or (path in indexed and _ANY_SHARD.fullmatch(path.name))
+            or (path in indexed and SHARD_NAME.fullmatch(path.name))
         ]
         files = [path for path in paths if path.is_file() or not path.exists()]
         return sorted(files, key=lambda path: (path.name != SINGLE, path.name != INDEX, path))

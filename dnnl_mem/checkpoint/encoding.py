@@ -12,7 +12,7 @@ import numpy as np
 from dnnl_mem._checks import MAX_SIZE
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.header import DTYPES, MAX_JSON, METADATA
-from dnnl_mem.checkpoint.writing import Placed, Source
+from dnnl_mem.checkpoint.writing import Placed, Tensor
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.geometry import Shape
@@ -35,9 +35,9 @@ class Layout(NamedTuple):
     nbytes: int
 
 
-def split(tensors: dict[str, Source], limit: int | None) -> list[dict[str, Source]]:
+def split(tensors: dict[str, Tensor], limit: int | None) -> list[dict[str, Tensor]]:
     """Fill shards in turn with at most `limit` bytes of tensors, or with one that is larger."""
-    shards: list[dict[str, Source]] = [{}]
+    shards: list[dict[str, Tensor]] = [{}]
     used = 0
     for name, tensor in tensors.items():
         if limit is not None and used and tensor.nbytes and used + tensor.nbytes > limit:
@@ -48,7 +48,7 @@ def split(tensors: dict[str, Source], limit: int | None) -> list[dict[str, Sourc
     return shards
 
 
-def lay_out(tensors: dict[str, Source], metadata: dict[str, str] | None) -> Layout:
+def lay_out(tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> Layout:
     """The format allows no gaps, so the widest elements come first, and each tensor is then aligned."""
     if METADATA in tensors:
         raise InvalidArgumentError(f"the format keeps the name {METADATA!r} for itself; rename that tensor")
@@ -71,7 +71,7 @@ def lay_out(tensors: dict[str, Source], metadata: dict[str, str] | None) -> Layo
     return Layout(header, [(len(header) + start, tensor) for start, tensor in starts], len(header) + end)
 
 
-def index(shards: list[dict[str, Source]], files: list[str]) -> bytes:
+def index(shards: list[dict[str, Tensor]], files: list[str]) -> bytes:
     """The index of shards that lie in these files."""
     total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
     weight_map = {name: file for shard, file in zip(shards, files, strict=True) for name in shard}
@@ -83,7 +83,7 @@ def index(shards: list[dict[str, Source]], files: list[str]) -> bytes:
     return text
 
 
-def _code(name: str, tensor: Source) -> str:
+def _code(name: str, tensor: Tensor) -> str:
     dtype = (dtypes.name_of if dtypes.is_stand_in(tensor.dtype) else _name_of)(tensor.dtype)
     if dtype not in _CODES:
         raise InvalidArgumentError(
@@ -93,7 +93,7 @@ def _code(name: str, tensor: Source) -> str:
     return _CODES[dtype]
 
 
-def _unpacked_shape(name: str, tensor: Source, packing: dtypes.Packing) -> Shape:
+def _unpacked_shape(name: str, tensor: Tensor, packing: dtypes.Packing) -> Shape:
     """The format counts elements where our shapes count bytes."""
     if not _is_whole(tensor, packing):
         raise InvalidArgumentError(
@@ -107,7 +107,7 @@ def _unpacked_shape(name: str, tensor: Source, packing: dtypes.Packing) -> Shape
     return (*rows, count)
 
 
-def _is_whole(tensor: Source, packing: dtypes.Packing) -> bool:
+def _is_whole(tensor: Tensor, packing: dtypes.Packing) -> bool:
     if isinstance(tensor, Region):
         return packing.is_whole(tensor.address - tensor.lease.block.address, tensor.shape, tensor.strides)
     if isinstance(tensor, np.ndarray):

@@ -37,7 +37,11 @@ show = _brief.repr
 
 
 class Fault(Exception):
-    """What is wrong with a file, before `blame` says which."""
+    """Says what is wrong with a file. `blame` turns it into an error that also names the file."""
+
+
+def cannot_load(path: Path, reason: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"cannot load {str(path)!r}: {reason}")
 
 
 @contextmanager
@@ -45,7 +49,7 @@ def blame(path: Path) -> Iterator[None]:
     try:
         yield
     except Fault as fault:
-        raise InvalidArgumentError(f"cannot load {str(path)!r}: {fault}") from None
+        raise cannot_load(path, fault) from None
 
 
 @contextmanager

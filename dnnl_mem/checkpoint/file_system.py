@@ -26,11 +26,6 @@ class Abilities(NamedTuple):
     writes_anywhere: bool = True
 
 
-def probe_local(first: Path, second: Path) -> Abilities:
-    """Probe a folder where `O_TMPFILE` works, so only a sandbox can refuse. Both names must be unused."""
-    return Abilities(renames=refusal(os.rename, first, second) == errno.ENOENT)
-
-
 def probe(empty: int, first: Path, second: Path, create: Callable[[Path], object]) -> Abilities:
     """Try each ability, on a new file that is open and two unused names. The caller removes what is left."""
     writes_anywhere = not refusal(os.pwrite, empty, b"\0", 1)

@@ -6,52 +6,34 @@ import os
 import stat
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Self
 
 from dnnl_mem.checkpoint import folder
-from dnnl_mem.checkpoint.faults import Fault, blame, show
+from dnnl_mem.checkpoint.faults import cannot_load, show
 from dnnl_mem.checkpoint.header import Shard, read_header
 from dnnl_mem.checkpoint.index import Index
 from dnnl_mem.checkpoint.reader import Reader
 
 
-class Shards(list[Shard]):
-    """A checkpoint's open files. If it is not closed, each closes with the last reference to its reader."""
-
-    def close(self) -> None:
-        for shard in self:
-            shard.reader.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def open_checkpoint(path: str | os.PathLike[str]) -> Shards:
+def open_checkpoint(path: str | os.PathLike[str]) -> list[Shard]:
     """Open a safetensors file, the index of a sharded checkpoint, or a folder that holds either.
 
     Every shard is checked, and no two tensors have the same name. A missing `path` raises
     `FileNotFoundError`; any fault in the checkpoint raises `InvalidArgumentError` naming the file.
+    A file that is not closed stays open until the last reference to its reader has gone.
     """
     expanded = os.path.expanduser(os.fsdecode(path))
     is_folder, source = stat.S_ISDIR(os.stat(expanded).st_mode), Path(expanded)
     paths = folder.choose(source) if is_folder else [source]
     with ExitStack() as readers:
         if paths[0].suffix.lower() == ".json":
-            shards = _open_indexed(Index(paths[0]), readers)
+            folder.require_shards(index := Index(paths[0]))
+            shards = _open_shards(index.shards, readers)
+            index.select(shards)
         else:
             shards = _open_shards(paths, readers)
-            with blame(source):
-                _refuse_duplicates(shards)
+            _refuse_duplicates(source, shards)
         readers.pop_all()
-    return Shards(shards)
-
-
-def _open_indexed(index: Index, readers: ExitStack) -> list[Shard]:
-    folder.require_shards(index)
-    return index.select(_open_shards(index.shards, readers))
+    return shards
 
 
 def _open_shards(paths: list[Path], readers: ExitStack) -> list[Shard]:
@@ -62,20 +44,22 @@ def _open_shards(paths: list[Path], readers: ExitStack) -> list[Shard]:
         if len(shards) > 1:
             reader.give_up_descriptor()
     # A save that committed meanwhile would have given us old shards first and new ones after.
-    for shard in shards[:-1]:
-        if not shard.reader.is_at_its_path():
-            with blame(shard.reader.path):
-                raise Fault("it was replaced while the other shards were being opened; load it again")
+    for reader, _, _ in shards[:-1]:
+        if not reader.is_at_its_path():
+            raise cannot_load(
+                reader.path, "it was replaced while the other shards were being opened; load it again"
+            )
     return shards
 
 
-def _refuse_duplicates(shards: list[Shard]) -> None:
+def _refuse_duplicates(source: Path, shards: list[Shard]) -> None:
     holders: dict[str, str] = {}
     for shard in shards:
         name = shard.reader.path.name
         for tensor in shard.tensors:
-            if (first := holders.setdefault(tensor.name, name)) != name:
-                raise Fault(
-                    f"both {first!r} and {name!r} hold tensor {show(tensor.name)}, and no index decides; "
-                    "pass one file, or add the index"
+            if (first := holders.setdefault(tensor, name)) != name:
+                raise cannot_load(
+                    source,
+                    f"both {first!r} and {name!r} hold tensor {show(tensor)}, and no index decides; "
+                    "pass one file, or add the index",
                 )

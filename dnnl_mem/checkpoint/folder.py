@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dnnl_mem.checkpoint.faults import Fault, blame, parse_object, show
+from dnnl_mem.checkpoint.faults import Fault, blame, cannot_load, parse_object, show
 from dnnl_mem.checkpoint.index import Index, inside, read_text
 from dnnl_mem.errors import InvalidArgumentError
 
@@ -27,7 +27,7 @@ _DEFAULT_STEMS = ("model", "diffusion_pytorch_model")
 _DEFAULT_PICKLE = re.compile(r"((?:diffusion_)?pytorch_model)\.bin(\.index\.json)?")
 # A variant such as "fp16" is named before or after "index".
 _INDEX_NAME = re.compile(r"(.*)\.safetensors(\..+)?\.index(\..+)?\.json")
-_SHARD_NAME = re.compile(r"(.*)[-_]([0-9]+)-of-([0-9]+)(.*)\.safetensors")
+SHARD_NAME = re.compile(r"(.*)[-_]([0-9]+)-of-([0-9]+)(.*)\.safetensors")
 _ALONE = "move its shards to a folder of their own, and pass that"
 
 
@@ -82,8 +82,7 @@ def require_shards(index: Index) -> None:
             f". The folder holds the whole series {show(whole.names)}. To load that, replace the index with "
             f"the series' own, or {_ALONE}"
         )
-    with blame(index.path):
-        raise Fault(problem + _offer(folder, but=index.shards))
+    raise cannot_load(index.path, problem + _offer(folder, but=index.shards))
 
 
 def _offer(folder: Path, but: Collection[Path] = ()) -> str:
@@ -97,7 +96,7 @@ def _is_whole(path: Path) -> bool:
     if _INDEX_NAME.fullmatch(path.name):
         shards = _shards_of(path)
         return bool(shards) and all(map(os.path.exists, shards))
-    return path.suffix == ".safetensors" and not _SHARD_NAME.fullmatch(path.name) and os.path.exists(path)
+    return path.suffix == ".safetensors" and not SHARD_NAME.fullmatch(path.name) and os.path.exists(path)
 
 
 def _shards_of(index: Path) -> list[Path]:
@@ -200,7 +199,7 @@ def _choices(folder: Path, names: list[str]) -> list[_Choice]:
     singles = [
         _Choice(name.removesuffix(".safetensors"), [name])
         for name in others
-        if not _SHARD_NAME.fullmatch(name)
+        if not SHARD_NAME.fullmatch(name)
     ]
 
     # An unsharded save removes the earlier shards and leaves their index; an index outranks stray shards.
@@ -214,7 +213,7 @@ def _choices(folder: Path, names: list[str]) -> list[_Choice]:
 
 def _series(names: Iterable[str]) -> list[_Choice]:
     found: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
-    for shard in filter(None, map(_SHARD_NAME.fullmatch, names)):
+    for shard in filter(None, map(SHARD_NAME.fullmatch, names)):
         found[shard[1] + shard[4], int(shard[3])].append(shard[0])
     return [_Choice(stem, shards, total) for (stem, total), shards in found.items()]
 
@@ -223,7 +222,7 @@ def _numbering_fault(choice: _Choice) -> Fault | None:
     """With no index, only names like "model-00001-of-00003" show that a download is incomplete."""
     if not choice.total:
         return None
-    numbers = sorted(int(match[2]) for match in filter(None, map(_SHARD_NAME.fullmatch, choice.names)))
+    numbers = sorted(int(match[2]) for match in filter(None, map(SHARD_NAME.fullmatch, choice.names)))
     if len(numbers) < choice.total:
         return Fault(
             f"it holds only {len(numbers)} of {choice.total} shards, {show(choice.names)}; fetch the rest"

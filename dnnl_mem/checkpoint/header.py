@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame, parse_object, refuse_other_formats, show
 from dnnl_mem.checkpoint.reader import Reader
-from dnnl_mem.layout.dtypes import Packing
+from dnnl_mem.checkpoint.source import Source
+from dnnl_mem.layout import dtypes
 
 MAX_JSON = 100_000_000  # the format's limit on a header, and ours on an index
 METADATA = "__metadata__"
 _MAX_DIMENSIONS = 64  # NumPy's limit
 _PREFIX = 8
 
-# By the format's name for a dtype, our name and the bits in an element.
+# Maps the format's name for each dtype to our name for it and the number of bits in an element.
 DTYPES = {
     "BOOL": ("bool", 8),
     "F4": ("uint8", 4),
@@ -39,23 +40,11 @@ DTYPES = {
 }
 
 
-class TensorEntry(NamedTuple):
-    """Where one tensor lies. A type narrower than a byte is `"uint8"`, with a `packing`."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    """From the start of the file, at any alignment."""
-    nbytes: int
-    packing: Packing | None = None
-
-
 class Shard(NamedTuple):
     """One file, and its tensors in the order of their offsets."""
 
     reader: Reader
-    tensors: list[TensorEntry]
+    tensors: dict[str, Source]
     metadata: dict[str, str]
 
 
@@ -65,8 +54,8 @@ def read_header(reader: Reader) -> Shard:
         length = _header_length(reader.read(0, min(reader.size, 256)), reader.size)
         header = parse_object(reader.read(_PREFIX, length), "the header")
         metadata = _parse_metadata(header.pop(METADATA, None))
-        tensors = [_parse_tensor(name, fields, _PREFIX + length) for name, fields in header.items()]
-        tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+        found = {name: _parse_tensor(reader, name, each, _PREFIX + length) for name, each in header.items()}
+        tensors = dict(sorted(found.items(), key=lambda item: (item[1].address, item[1].nbytes)))
         _check_layout(tensors, _PREFIX + length, reader.size)
     return Shard(reader, tensors, metadata)
 
@@ -98,7 +87,7 @@ def _parse_metadata(metadata: object) -> dict[str, str]:
     return metadata
 
 
-def _parse_tensor(name: str, fields: object, start: int) -> TensorEntry:
+def _parse_tensor(reader: Reader, name: str, fields: object, start: int) -> Source:
     def fault(text: str) -> Fault:
         return Fault(f"tensor {show(name)} {text}")
 
@@ -125,12 +114,12 @@ def _parse_tensor(name: str, fields: object, start: int) -> TensorEntry:
     if needed != nbytes:
         raise fault(f"is {code} of shape {show(shape)}, which needs {needed:,} bytes, but has {nbytes:,}")
     if bits >= 8:
-        return TensorEntry(name, dtype, tuple(shape), start + offsets[0], nbytes)
-    # The last axis counts bytes, as in `safetensors.torch`. Rows that share a byte have no address.
+        return Source(reader, start + offsets[0], dtypes.resolve(dtype), tuple(shape))
+    # The last axis counts bytes, as in `safetensors.torch`. If rows share a byte, it is the only axis.
     row_bytes, shared = divmod(shape[-1] * bits, 8)
-    packing = Packing(code, bits, tuple(shape) if shared else None)
+    packing = dtypes.Packing(code, bits, tuple(shape) if shared else None)
     stored = (nbytes,) if shared else (*shape[:-1], row_bytes)
-    return TensorEntry(name, dtype, stored, start + offsets[0], nbytes, packing)
+    return Source(reader, start + offsets[0], packing.dtype(), stored)
 
 
 def _are_counts(values: object) -> bool:
@@ -138,14 +127,14 @@ def _are_counts(values: object) -> bool:
     return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 64 for value in values)
 
 
-def _check_layout(tensors: list[TensorEntry], start: int, size: int) -> None:
+def _check_layout(tensors: dict[str, Source], start: int, size: int) -> None:
     end, previous = start, ""
-    for tensor in tensors:
-        if tensor.offset < end:
-            raise Fault(f"tensors {show(previous)} and {show(tensor.name)} overlap")
-        if tensor.offset > end:
-            raise Fault(f"it has a hole of {tensor.offset - end:,} bytes before tensor {show(tensor.name)}")
-        end, previous = end + tensor.nbytes, tensor.name
+    for name, tensor in tensors.items():
+        if tensor.address < end:
+            raise Fault(f"tensors {show(previous)} and {show(name)} overlap")
+        if tensor.address > end:
+            raise Fault(f"it has a hole of {tensor.address - end:,} bytes before tensor {show(name)}")
+        end, previous = end + tensor.nbytes, name
     if end > size:
         raise Fault(f"it is truncated at {size:,} bytes of {end:,}; {DOWNLOAD}")
     if end < size:

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path, PurePath
 
 from dnnl_mem._caller import warn
-from dnnl_mem.checkpoint.faults import Fault, blame, parse_object, refuse_other_formats, show
+from dnnl_mem.checkpoint.faults import Fault, blame, cannot_load, parse_object, refuse_other_formats, show
 from dnnl_mem.checkpoint.header import MAX_JSON, Shard
 from dnnl_mem.checkpoint.reader import Reader
 
@@ -42,28 +42,27 @@ class Index:
         """The names of the shards that are not there."""
         return [self._name(shard) for shard in self.shards if not os.path.exists(shard)]
 
-    def select(self, shards: list[Shard]) -> list[Shard]:
-        """Leave each tensor in one shard only. If the index names a shard for it, that is the one."""
+    def select(self, shards: list[Shard]) -> None:
+        """Remove each tensor from all shards but one. If the index names a shard for it, that is the one."""
         holders: defaultdict[str, list[Path]] = defaultdict(list)
         for shard in shards:
-            for tensor in shard.tensors:
-                holders[tensor.name].append(shard.reader.path)
+            for name in shard.tensors:
+                holders[name].append(shard.reader.path)
         chosen = {name: self._choose(name, paths) for name, paths in holders.items()}
         if absent := sorted(self._listed.keys() - chosen.keys()):
-            with blame(self.path):
-                raise Fault(
-                    f"it names {show(absent)}, which no shard holds; {_SAME_REVISION}, or remove those "
-                    "names from the index if the model does not need them"
-                )
+            raise cannot_load(
+                self.path,
+                f"it names {show(absent)}, which no shard holds; {_SAME_REVISION}, or remove those "
+                "names from the index if the model does not need them",
+            )
         if unlisted := sorted(chosen.keys() - self._listed.keys()):
             warn(
                 f"{str(self.path)!r} does not name {show(unlisted)}, which its shards hold. They are "
                 f"loaded too, as in transformers; {_SAME_REVISION}"
             )
-        return [
-            shard._replace(tensors=[each for each in shard.tensors if chosen[each.name] == shard.reader.path])
-            for shard in shards
-        ]
+        for reader, tensors, _ in shards:
+            for name in [name for name in tensors if chosen[name] != reader.path]:
+                del tensors[name]
 
     def _choose(self, tensor: str, holders: list[Path]) -> Path:
         listed = self._listed.get(tensor)
@@ -72,11 +71,10 @@ class Index:
         if listed is not None and listed in holders:
             return listed
         said = "no shard" if listed is None else show(self._name(listed))
-        with blame(self.path):
-            raise Fault(
-                f"it gives {said} for tensor {show(tensor)}, which lies in "
-                f"{show([self._name(holder) for holder in holders])}; {_SAME_REVISION}"
-            )
+        lies_in = show([self._name(holder) for holder in holders])
+        raise cannot_load(
+            self.path, f"it gives {said} for tensor {show(tensor)}, which lies in {lies_in}; {_SAME_REVISION}"
+        )
 
     def _name(self, shard: Path) -> str:
         return str(shard.relative_to(self.path.parent))

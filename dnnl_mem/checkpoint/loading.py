@@ -19,8 +19,8 @@ from numpy.typing import DTypeLike
 
 from dnnl_mem.checkpoint import ties
 from dnnl_mem.checkpoint.faults import show
-from dnnl_mem.checkpoint.source import FileEnd, Source
-from dnnl_mem.checkpoint.tensors import FileTensor, check_files, open_safetensors
+from dnnl_mem.checkpoint.source import Source, check_files
+from dnnl_mem.checkpoint.tensors import FileTensor, open_safetensors
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Direction
@@ -64,9 +64,7 @@ def load(
             check_files(tensors.values())
             # Beside the transfer, each of these driver calls would wait for the GIL, and hold up the chunks.
             core.driver.keep_gil(allocate) if contention.is_high else allocate()
-            _move(
-                core, queue, regions, [([tensor._source for tensor in tensors.values()], regions)], progress
-            )
+            _move(core, queue, regions, [(tensors.values(), regions)], progress)
             check_files(tensors.values())
         return {name: views[name] for name in names}
     except BaseException:
@@ -91,7 +89,7 @@ def load_into(
             )
         tensors = _in_file_order(found, views)
         parts = [
-            ties.Part(name, tensor._source, _destination(core, name, views[name], tensor))
+            ties.Part(name, tensor, _destination(core, name, views[name], tensor))
             for name, tensor in tensors.items()
         ]
         passes = [
@@ -117,17 +115,16 @@ def _opened(
     return open_safetensors(path)
 
 
-def _in_file_order(found: Mapping[str, FileTensor], names: Iterable[str]) -> dict[str, FileTensor]:
+def _in_file_order(found: Mapping[str, FileTensor], names: Iterable[str]) -> dict[str, Source]:
     files: dict[object, int] = {}
 
-    def position(item: tuple[str, FileTensor]) -> tuple[int, int]:
-        source = item[1]._source
-        return files.setdefault(source.reader, len(files)), source.offset
+    def position(item: tuple[str, Source]) -> tuple[int, int]:
+        return files.setdefault(item[1].reader, len(files)), item[1].address
 
-    return dict(sorted(((name, _tensor(found, name)) for name in names), key=position))
+    return dict(sorted(((name, _source(found, name)) for name in names), key=position))
 
 
-def _tensor(tensors: Mapping[str, FileTensor], name: str) -> FileTensor:
+def _source(tensors: Mapping[str, FileTensor], name: str) -> Source:
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
     if not isinstance(tensor := tensors[name], FileTensor):
@@ -135,10 +132,10 @@ def _tensor(tensors: Mapping[str, FileTensor], name: str) -> FileTensor:
             f"{show(name)} must be a tensor from open_safetensors, not {type(tensor).__name__}; "
             "an array goes by upload() or stream.copy()"
         )
-    return tensor
+    return tensor._source
 
 
-def _destination(core: Core, name: str, view: object, tensor: FileTensor) -> Region:
+def _destination(core: Core, name: str, view: object, tensor: Source) -> Region:
     if not (isinstance(view, Operand) and view._typed):
         raise TypeError(
             f"into[{show(name)}] must be a TensorView, not {type(view).__name__}; "
@@ -176,11 +173,10 @@ def _move(
     def read() -> None:
         for sources, targets in passes:
             ends = [end_of(region, not region.lease.origin.on_device) for region in targets]
-            pairs = ((end, FileEnd(source, end.dtype)) for source, end in zip(sources, ends, strict=True))
             core.router.scheduler.run(
-                partial(cut, pairs),
+                partial(cut, zip(ends, sources, strict=True)),
                 # The number of workers goes by the bytes that are read, which for a thin slice are far more.
-                sum(map(Source.cost, sources)),
+                sum(map(Source.total_cost, sources)),
                 direction,
                 regions,
                 report,

@@ -40,30 +40,27 @@ class Output:
             if (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise OSError(code, os.strerror(code), self._path)
 
-    def write_bytes(self, data: bytes, offset: int = 0) -> None:
-        self._write_plain(memoryview(data), offset)
-
     def write(self, address: int, nbytes: int, offset: int) -> None:
         """Write host memory, which is quickest if it starts as far into a page as `offset` does."""
         data, direct = bytes_at(address, nbytes), self._direct
         if direct is not None and nbytes >= _LARGE_BYTES and (address - offset) % PAGESIZE == 0:
             head, tail = -offset % PAGESIZE, nbytes - (offset + nbytes) % PAGESIZE
-            self._write_plain(data[:head], offset)
+            self.write_bytes(data[:head], offset)
             try:
                 head += os.pwrite(direct, data[head:tail], offset + head)
             except OSError:
                 # A file system may refuse direct writes, or a driver's memory. A real fault recurs below.
                 self._direct = None
             data, offset = data[head:], offset + head
-        self._write_plain(data, offset)
+        self.write_bytes(data, offset)
         if len(data) >= _LARGE_BYTES:
             _os.sync_file_range(self._plain, offset, len(data), _SYNC_FILE_RANGE_WRITE)
 
-    def _write_plain(self, data: memoryview, offset: int) -> None:
+    def write_bytes(self, data: bytes | memoryview, offset: int = 0) -> None:
         with naming(self._path):
             while data:
                 count = os.pwrite(self._plain, data, offset)
-                data, offset = data[count:], offset + count
+                data, offset = memoryview(data)[count:], offset + count
 
 
 def sync(descriptor: int) -> None:

@@ -22,7 +22,7 @@ from typing import TypeVarTuple
 
 from dnnl_mem import _os
 from dnnl_mem.checkpoint.descriptors import closer, is_spare, open_into, through_proc
-from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame
+from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame, cannot_load
 from dnnl_mem.checkpoint.page_cache import SECTOR, PageCache, is_streamed
 from dnnl_mem.drivers.base import Unique
 from dnnl_mem.layout.host import Array, address_of, bytes_at
@@ -159,9 +159,8 @@ class Reader(Unique):
                 raise Fault("it has been closed; read its tensors before the `with` block ends")
             else:
                 self._call_reopened(action, *args)
-        except Fault:
-            with blame(self.path):
-                raise
+        except Fault as fault:
+            raise cannot_load(self.path, fault) from None
         except OSError as error:
             error.filename = str(self.path)
             raise

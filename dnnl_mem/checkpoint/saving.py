@@ -13,8 +13,9 @@ from dnnl_mem import _checks
 from dnnl_mem.checkpoint import commit, encoding, writing
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.output import Output
-from dnnl_mem.checkpoint.tensors import FileTensor, check_files
-from dnnl_mem.checkpoint.writing import Source
+from dnnl_mem.checkpoint.source import Source, check_files
+from dnnl_mem.checkpoint.tensors import FileTensor
+from dnnl_mem.checkpoint.writing import Tensor
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import host
@@ -71,10 +72,9 @@ def save_safetensors(
         save = partial(commit.save_file, Path(target), files[0])
     else:
         save = partial(commit.save_folder, Path(target), files, partial(encoding.index, shards))
-    in_memory = [each for each in sources.values() if not isinstance(each, FileTensor)]
-    access.on_host(
-        None, [each if isinstance(each, Region) else host_array(each) for each in in_memory], 0, None, save
-    )
+    in_memory = [each for each in sources.values() if not isinstance(each, Source)]
+    sides = [each if isinstance(each, Region) else host_array(each) for each in in_memory]
+    access.on_host(None, sides, 0, None, save)
 
 
 def _check_target(target: str, limit: int | None) -> None:
@@ -97,7 +97,7 @@ def _check_target(target: str, limit: int | None) -> None:
         )
 
 
-def _sources(tensors: Mapping[str, object]) -> dict[str, Source]:
+def _sources(tensors: Mapping[str, object]) -> dict[str, Tensor]:
     _checks.instance(tensors, Mapping, "tensors")
     sources = {}
     for name, tensor in tensors.items():
@@ -111,9 +111,9 @@ def _sources(tensors: Mapping[str, object]) -> dict[str, Source]:
     return sources
 
 
-def _source(tensor: object) -> Source:
+def _source(tensor: object) -> Tensor:
     if isinstance(tensor, FileTensor):
-        return tensor
+        return tensor._source
     if not isinstance(tensor, Operand):
         return host.as_array(tensor, "a tensor that is neither a view nor a file tensor")[0]
     if not tensor._typed:

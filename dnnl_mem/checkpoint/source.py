@@ -1,4 +1,4 @@
-"""A tensor's elements in a file, and that file as an end of a transfer.
+"""A tensor's elements in a file, as the end from which a transfer reads.
 
 Invariants:
 
@@ -10,16 +10,15 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 from dnnl_mem.checkpoint import runs
 from dnnl_mem.checkpoint.page_cache import SECTOR
 from dnnl_mem.checkpoint.reader import Reader
 from dnnl_mem.layout import walks
 from dnnl_mem.layout.dtypes import DType
-from dnnl_mem.layout.geometry import Shape, ghost, in_memory_order, is_packed, opaque, reach
+from dnnl_mem.layout.geometry import Shape, in_memory_order, is_packed, reach
 from dnnl_mem.layout.host import Array, address_of, keeping_packing, move
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer.cutter import cut
@@ -30,67 +29,52 @@ from dnnl_mem.transfer.scheduler import new_scratch
 _SMALLEST_DIRECT = 256 << 10
 # A sparse chunk reads about this many buffers' worth, so that workers share the job and Ctrl-C gets in.
 _MOST_BUFFERS_READ = 4
-# The thread that cuts sets the pace of a cached load, so it asks about only the ends of this many buffers.
+# The thread that cuts limits a cached load's speed, so it asks the page cache once for this many buffers.
 _CACHED_RUN = 8
 _SCRATCH_BYTES = 4 << 20
 
 
-class Source(NamedTuple):
-    """Elements in a file. `offset` is element 0's."""
-
-    reader: Reader
-    offset: int
-    itemsize: int
-    shape: Shape
-    strides: Shape | None
-    """`None` if they lie end to end in C order."""
-    nbytes: int
-
-    def ghost(self) -> Array:
-        """The geometry, with offsets for addresses."""
-        return ghost(self.offset, self.itemsize, self.shape, self.strides)
-
-    def like(self, part: Array) -> Source:
-        """The elements of a view of our ghost."""
-        strides = None if part.flags.c_contiguous else part.strides
-        return Source(self.reader, address_of(part), self.itemsize, part.shape, strides, part.nbytes)
-
-    def read_to(self, address: int, scratch_bytes: int) -> None:
-        """Read them, packed, into host memory on this thread."""
-        scratch, dtype = new_scratch(scratch_bytes), opaque(self.itemsize)
-        for chunk in cut([(HostEnd(address, dtype, self.shape), FileEnd(self, dtype))], scratch_bytes, False):
-            chunk.on_host(address_of(scratch))
-
-    def read(self, dtype: DType) -> Array:
-        """Read them into a new array on this thread."""
-        array = keeping_packing(new_array(self.shape, dtype))
-        self.read_to(address_of(array), _SCRATCH_BYTES)
-        return array
-
-    def cost(self) -> int:
-        """The time that reading them takes, in bytes."""
-        return self.nbytes if self.strides is None else runs.cost(to_image(self.ghost()))
-
-    def is_uncached(self) -> bool:
-        large = self.strides is None and self.nbytes >= _SMALLEST_DIRECT
-        return large and self.reader.is_uncached(self.offset, self.nbytes)
-
-    def needs_order(self) -> bool:
-        if not (self.reader.is_streamed and self.nbytes):
-            return False
-        low, high = reach(self.shape, self.ghost().strides, self.itemsize)
-        return self.reader.needs_order(self.offset + low, high - low)
-
-
-class FileEnd(End):
-    """A source, as one transfer reads it into buffers of several whole sectors."""
+class Source(End):
+    """Elements in a file. `address` is the offset of element 0. A transfer's buffers hold whole sectors."""
 
     rank = 2
     reads_in_place = True
 
-    def __init__(self, source: Source, dtype: DType) -> None:
-        super().__init__(source.offset, dtype, source.shape, source.strides)
-        self._reader = source.reader
+    def __init__(
+        self, reader: Reader, offset: int, dtype: DType, shape: Shape, strides: Shape | None = None
+    ) -> None:
+        super().__init__(offset, dtype, shape, strides)
+        self.reader = reader
+
+    def like(self, part: Array, dtype: DType | None = None) -> Source:
+        """The elements of a view of our ghost. They keep our dtype unless another is given."""
+        strides = None if part.flags.c_contiguous else part.strides
+        dtype = self.dtype if dtype is None else dtype
+        return Source(self.reader, address_of(part), dtype, part.shape, strides)
+
+    def read_to(self, address: int, scratch_bytes: int) -> None:
+        """Read the elements, packed, into host memory on this thread."""
+        scratch = new_scratch(scratch_bytes)
+        for chunk in cut([(HostEnd(address, self.dtype, self.shape), self)], scratch_bytes, False):
+            chunk.on_host(address_of(scratch))
+
+    def read(self, dtype: DType) -> Array:
+        """Read the elements into a new array on this thread."""
+        array = keeping_packing(new_array(self.shape, dtype))
+        self.read_to(address_of(array), _SCRATCH_BYTES)
+        return array
+
+    def total_cost(self) -> int:
+        return self.nbytes if self.strides is None else self.cost(self.ghost())
+
+    def is_uncached(self) -> bool:
+        return self.strides is None and self._is_uncached(self.address, self.nbytes)
+
+    def needs_order(self) -> bool:
+        if not (self.reader.is_streamed and self.nbytes):
+            return False
+        low, high = reach(self.shape, self.ghost().strides, self.dtype.itemsize)
+        return self.reader.needs_order(self.address + low, high - low)
 
     def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
         offset, end, cached_end = self.address, self.address + self.nbytes, 0
@@ -131,16 +115,16 @@ class FileEnd(End):
 
     def _read_bytes(self, offset: int, nbytes: int, uncached: bool, target: int | None, buffer: int) -> None:
         if not uncached:
-            self._reader.read_to(target or buffer, offset, nbytes)
+            self.reader.read_to(target or buffer, offset, nbytes)
             return
-        self._reader.read_sectors(buffer, offset, nbytes)
+        self.reader.read_sectors(buffer, offset, nbytes)
         if target is not None:
             move(target, buffer + offset % SECTOR, nbytes)
 
     def _reading(self, box: Box, strides: Shape, nbytes: int) -> Callable[[int, int, int], None]:
         """The read into host memory of these strides. It takes their address, and scratch with its size."""
         walk, file_shift, shift = walks.plan(box.shape, box.itemsize, box.strides, strides)
-        reader, offset = self._reader, box.address + file_shift
+        reader, offset = self.reader, box.address + file_shift
         uncached = (not walk.shape or runs.cost(walk) <= nbytes) and self._is_uncached(offset, nbytes)
 
         def read(address: int, scratch: int, room: int) -> None:
@@ -154,4 +138,10 @@ class FileEnd(End):
         return read
 
     def _is_uncached(self, offset: int, nbytes: int) -> bool:
-        return self.nbytes >= _SMALLEST_DIRECT and self._reader.is_uncached(offset, nbytes)
+        return self.nbytes >= _SMALLEST_DIRECT and self.reader.is_uncached(offset, nbytes)
+
+
+def check_files(tensors: Iterable[object]) -> None:
+    """Raise if a source among them is in a file that has been closed, or has changed since it was opened."""
+    for reader in dict.fromkeys(each.reader for each in tensors if isinstance(each, Source)):
+        reader.check_unchanged()

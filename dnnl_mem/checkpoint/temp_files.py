@@ -14,6 +14,7 @@ Invariants:
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import zlib
@@ -61,7 +62,9 @@ class TempFiles:
         with naming(final):
             if os.path.isdir(through_proc("")) and not file_system.refusal(self._create_unnamed, 0o600):
                 self._close(self._descriptors[-1])
-                self.abilities = file_system.probe_local(self.path(0), self.path(1))
+                # A folder with `O_TMPFILE` is local, so only a sandbox can refuse. Neither name is in use.
+                code = file_system.refusal(os.rename, self.path(0), self.path(1))
+                self.abilities = file_system.Abilities(renames=code == errno.ENOENT)
                 return
             self._all_named = True
             while True:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import EllipsisType
 from typing import Self, SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from dnnl_mem.checkpoint.files import Shards, open_checkpoint
+from dnnl_mem.checkpoint.files import open_checkpoint
+from dnnl_mem.checkpoint.header import Shard
 from dnnl_mem.checkpoint.source import Source
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
@@ -28,11 +29,10 @@ class FileTensor:
     `Engine.load_safetensors`, `save_safetensors` and `np.asarray` read it.
     """
 
-    __slots__ = ("_dtype", "_source")
+    __slots__ = ("_source",)
 
-    def __init__(self, source: Source, dtype: DType) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
-        self._dtype = dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ class FileTensor:
     @property
     def dtype(self) -> DType:
         """Without `ml_dtypes`, bfloat16 and the float8 types show as unsigned integers."""
-        return self._dtype
+        return self._source.dtype
 
     @property
     def nbytes(self) -> int:
@@ -58,10 +58,10 @@ class FileTensor:
         except (IndexError, OverflowError, ValueError) as error:
             refusal = InvalidArgumentError if isinstance(error, ValueError) else BadIndexError
             raise refusal(f"cannot index a file tensor of shape {source.shape}: {error}") from None
-        dtype, packing = self._dtype, dtypes.packing_of(self._dtype)
-        if packing and not packing.is_whole(address_of(part) - source.offset, part.shape, part.strides):
-            dtype = dtypes.resolve("uint8")
-        return FileTensor(source.like(part), dtype)
+        packing = dtypes.packing_of(source.dtype)
+        if packing and not packing.is_whole(address_of(part) - source.address, part.shape, part.strides):
+            return FileTensor(source.like(part, dtypes.resolve("uint8")))
+        return FileTensor(source.like(part))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Read the elements into a new array that the caller owns. Blocks."""
@@ -69,32 +69,20 @@ class FileTensor:
             raise InvalidArgumentError("a file tensor cannot become an array without a copy")
         source = self._source
         source.reader.check_unchanged()
-        array = source.read(self._dtype)
+        array = source.read(source.dtype)
         source.reader.check_unchanged()
         return array if dtype is None else reclaiming(partial(array.astype, dtype, copy=False))
 
     def __repr__(self) -> str:
-        return f"<FileTensor {dtypes.name_of(self._dtype)} {self.shape} in {str(self._source.reader.path)!r}>"
-
-
-def check_files(tensors: Iterable[object]) -> None:
-    """Raise if any of them lies in a file that has been closed, or has changed since it was opened."""
-    for reader in dict.fromkeys(each._source.reader for each in tensors if isinstance(each, FileTensor)):
-        reader.check_unchanged()
+        return f"<FileTensor {dtypes.name_of(self.dtype)} {self.shape} in {str(self._source.reader.path)!r}>"
 
 
 class Checkpoint(Mapping[str, FileTensor]):
     """The tensors of a checkpoint by name, in the order of their files."""
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: list[Shard]) -> None:
         self._shards = shards
-        self._tensors: dict[str, FileTensor] = {}
-        for reader, entries, _ in shards:
-            for name, type_name, shape, offset, nbytes, packing in entries:
-                dtype = dtypes.resolve(type_name) if packing is None else packing.dtype()
-                self._tensors[name] = FileTensor(
-                    Source(reader, offset, dtype.itemsize, shape, None, nbytes), dtype
-                )
+        self._tensors = {name: FileTensor(each) for shard in shards for name, each in shard.tensors.items()}
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -112,7 +100,8 @@ class Checkpoint(Mapping[str, FileTensor]):
 
     def close(self) -> None:
         """Close the files. Names, shapes and indexing still work; reading raises `InvalidArgumentError`."""
-        self._shards.close()
+        for shard in self._shards:
+            shard.reader.close()
 
     def __enter__(self) -> Self:
         return self

@@ -31,6 +31,9 @@ class Part(NamedTuple):
     source: Source
     region: Region
 
+    def origin(self) -> object:
+        return self.source.reader, self.source.address, self.source.strides
+
     def place(self) -> object:
         return self.region.address, self.region.dtype.itemsize, self.region.shape, self.region.strides
 
@@ -55,7 +58,7 @@ def reconcile(parts: list[Part]) -> list[list[Part]]:
 
 
 def _require_agreement(first: Part, second: Part) -> None:
-    if not first.region.nbytes or (first.source == second.source and first.place() == second.place()):
+    if not first.region.nbytes or (first.origin() == second.origin() and first.place() == second.place()):
         return
     if all(_agree(*pair) for pair in _overlapping([*_pieces(first), *_pieces(second)])):
         return
@@ -97,7 +100,7 @@ def _pieces(part: Part) -> Iterator[Part]:
 
 def _agree(first: Part, second: Part) -> bool:
     """Whether the first part's values are still there after the second has been written over them."""
-    before, after = (part.source.read(opaque(part.source.itemsize)) for part in (first, second))
+    before, after = (part.source.read(opaque(part.source.dtype.itemsize)) for part in (first, second))
     if first.place() != second.place():
         starts, ends = zip(first.region.extent(), second.region.extent(), strict=True)
         memory = new_array((max(ends) - min(starts),), opaque(1))

@@ -19,7 +19,7 @@ from mmap import PAGESIZE
 from operator import itemgetter
 
 from dnnl_mem.checkpoint.output import Output
-from dnnl_mem.checkpoint.tensors import FileTensor, check_files
+from dnnl_mem.checkpoint.source import Source, check_files
 from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Direction
 from dnnl_mem.layout import dtypes, geometry, host
@@ -31,8 +31,8 @@ from dnnl_mem.transfer.cutter import Chunk, cut
 from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, end_of
 from dnnl_mem.transfer.scheduler import Scheduler
 
-Source = Region | Array | FileTensor
-Placed = tuple[int, Source]
+Tensor = Region | Array | Source
+Placed = tuple[int, Tensor]
 """An offset in the file, and the tensor that starts there."""
 
 _SCRATCH_BYTES = MIB
@@ -66,9 +66,9 @@ class _Indirect(End):
 
     rank = 1
 
-    def __init__(self, tensor: Region | FileTensor) -> None:
-        layout = tensor._source.ghost() if isinstance(tensor, FileTensor) else tensor.ghost()
-        # With strides it is cut into boxes of whole elements, as its transfers need.
+    def __init__(self, tensor: Region | Source) -> None:
+        layout = tensor.ghost()
+        # Giving strides even to packed elements makes the cutter cut between elements, as `_pack` needs.
         super().__init__(host.address_of(layout), dtypes.native(tensor.dtype), layout.shape, layout.strides)
         self._tensor = tensor
 
@@ -76,21 +76,19 @@ class _Indirect(End):
         return lambda buffer: self._pack(geometry.ghost(*box), buffer, image.shift)
 
     def _pack(self, part: Array, buffer: int, shift: int) -> None:
-        if isinstance(tensor := self._tensor, FileTensor):
-            tensor._source.like(part).read_to(buffer + shift, _SCRATCH_BYTES)
+        if isinstance(tensor := self._tensor, Source):
+            tensor.like(part).read_to(buffer + shift, _SCRATCH_BYTES)
             return
         # If the download is interrupted, its queue keeps this array, and so the buffer.
-        core, image = (
-            core_of(tensor.lease),
-            host.array_at(buffer + shift, self.dtype, part.shape, owner=buffer),
-        )
+        image = host.array_at(buffer + shift, self.dtype, part.shape, owner=buffer)
+        core = core_of(tensor.lease)
         core.router.move(core.service, tensor.like(part), image, False)
 
 
 def write(output: Output, tensors: list[Placed], report: Callable[[int], object]) -> None:
     """Write the tensors, and report the size of each part on this thread."""
-    files = [each for _, each in tensors if isinstance(each, FileTensor)]
-    reads_in_order = any(each._source.needs_order() for each in files)
+    files = [each for _, each in tensors if isinstance(each, Source)]
+    reads_in_order = any(each.needs_order() for each in files)
     on_devices: defaultdict[Core, list[tuple[int, Region]]] = defaultdict(list)
     on_host: list[tuple[int, End]] = []
     in_order: list[tuple[int, End]] = []
@@ -121,8 +119,8 @@ def write(output: Output, tensors: list[Placed], report: Callable[[int], object]
     check_files(files)
 
 
-def _on_host(tensor: Source) -> End:
-    if isinstance(tensor, FileTensor):
+def _on_host(tensor: Tensor) -> End:
+    if isinstance(tensor, Source):
         return _Indirect(tensor)
     return end_of(tensor, on_host=True) if isinstance(tensor, Region) else HostEnd.of(tensor)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dnnl_mem.checkpoint.files import open_checkpoint
+from dnnl_mem import open_safetensors
 from dnnl_mem.errors import InvalidArgumentError
+from dnnl_mem.layout.dtypes import name_of
 from tests.support import require
 
 INDEX = "model.safetensors.index.json"
@@ -27,23 +28,19 @@ def write_index(folder, weight_map, name=INDEX):
 
 
 def contents(path):
-    with open_checkpoint(path) as shards:
-        for shard in shards:
-            offsets = [tensor.offset for tensor in shard.tensors]
+    with open_safetensors(path) as checkpoint:
+        for shard in checkpoint._shards:
+            offsets = [source.address for source in shard.tensors.values()]
             assert offsets == sorted(offsets)
         return {
-            tensor.name: (
-                tensor.dtype,
-                tensor.shape,
-                shard.reader.read(tensor.offset, tensor.nbytes),
-            )
-            for shard in shards
-            for tensor in shard.tensors
+            name: (name_of(source.dtype), source.shape, source.reader.read(source.address, source.nbytes))
+            for shard in checkpoint._shards
+            for name, source in shard.tensors.items()
         }
 
 
 def assert_refused(path, *phrases):
-    with pytest.raises(InvalidArgumentError) as error, open_checkpoint(path):
+    with pytest.raises(InvalidArgumentError) as error, open_safetensors(path):
         pass
     # The folder is named after the test, so it could supply a phrase by accident.
     message = re.sub(r"'/[^']*/", "'", str(error.value))

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from dnnl_mem.checkpoint.files import open_checkpoint
+from dnnl_mem import open_safetensors
 from dnnl_mem.errors import InvalidArgumentError
 from tests.checkpoints.support import (
     FIRST,
@@ -33,8 +33,9 @@ def sharded(tmp_path):
 
 
 def test_descriptors_close_and_errors_pass_when_the_body_raises(sharded):
-    with pytest.raises(KeyError), open_checkpoint(sharded) as shards:
+    with pytest.raises(KeyError), open_safetensors(sharded) as checkpoint:
         raise KeyError
+    shards = checkpoint._shards
     assert [shard.reader.path for shard in shards] == [sharded / FIRST, sharded / SECOND]
     for shard in shards:
         with pytest.raises(InvalidArgumentError, match="closed"):
@@ -311,8 +312,7 @@ def test_a_bad_index_is_named_with_its_cause(sharded, weight_map, cause):
 
 def test_an_index_may_begin_with_a_utf8_byte_order_mark(sharded):
     def tensors():
-        with open_checkpoint(sharded) as shards:
-            return [tensor for shard in shards for tensor in shard.tensors]
+        return list(contents(sharded).items())
 
     plain = tensors()
     (sharded / INDEX).write_text((sharded / INDEX).read_text(), encoding="utf-8-sig")

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from dnnl_mem.checkpoint.files import open_checkpoint
+from dnnl_mem import open_safetensors
 from dnnl_mem.errors import InvalidArgumentError
 from tests.checkpoints.support import INDEX, LFS_POINTER, assert_refused, contents, damaged, saved
 from tests.support import require
@@ -181,8 +181,8 @@ def test_an_oversized_header_or_index_is_refused_unread(file, monkeypatch):
 
 def test_the_metadata_is_kept(file):
     file.write_bytes(saved("a"))
-    with open_checkpoint(file) as (shard,):
-        assert shard.metadata == {"format": "pt"}
+    with open_safetensors(file) as checkpoint:
+        assert checkpoint.metadata == {"format": "pt"}
 
 
 def test_paths_that_are_not_files(file):
