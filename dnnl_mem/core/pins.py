@@ -1,4 +1,4 @@
-"""Pinning users' host memory in place, with counts, since drivers refuse to register a byte twice.
+"""Pinning users' host memory in place. Pins are counted, since drivers refuse to register a byte twice.
 
 Invariants:
 
@@ -12,43 +12,37 @@ Invariants:
 from __future__ import annotations
 
 import threading
-from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial
 
-import attrs
-
 from dnnl_mem._interrupts import if_free
+from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.errors import UnsupportedError
 from dnnl_mem.pool.arena import round_up
 from dnnl_mem.runtime import cleanup
 from dnnl_mem.runtime.context import Context, release
 
 
-@attrs.define(eq=False)
-class _Range:
-    start: int
-    end: int
-    read_only: bool
-    context: Context
-    maker: int
-    buffer: object = None
-    pins: int = 0
+class _Range(AddressRange):
+    """Registered memory. `maker` identifies the pin that made it, whose buffer later becomes the `owner`."""
+
+    def __init__(self, start: int, end: int, read_only: bool, context: Context, maker: int) -> None:
+        super().__init__(start, end - start)
+        self.read_only, self.context, self.maker = read_only, context, maker
+        self.pins = 0
 
 
 class _Domain:
     def __init__(self) -> None:
-        self._ranges: dict[int, _Range] = {}
-        self._starts: list[int] = []
+        self._ranges: RangeTable[_Range] = RangeTable()
         self._released: deque[list[_Range]] = deque()
         self._lock = threading.RLock()
         self._busy = False
 
     def covers(self, address: int) -> bool:
         with self._lock:
-            at = bisect_right(self._starts, address)
-            return at > 0 and address < self._ranges[self._starts[at - 1]].end
+            return self._ranges.find(address) is not None
 
     def pin(
         self, context: Context, start: int, end: int, read_only: bool, buffer: object
@@ -70,14 +64,12 @@ class _Domain:
         return partial(self._unpin, held)
 
     def _hold_range_at(self, context: Context, start: int, end: int, read_only: bool, maker: int) -> _Range:
-        at = bisect_right(self._starts, start)
-        found = self._ranges[self._starts[at - 1]] if at else None
-        if found is None or found.end <= start:
-            end = min(end, self._starts[at]) if at < len(self._starts) else end
+        found = self._ranges.first_in(start, end)
+        if found is None or found.base > start:
+            end = end if found is None else found.base
             assert context.driver.host_registration is not None
             context.driver.host_registration.register(start, end - start, read_only)
-            found = self._ranges[start] = _Range(start, end, read_only, context, maker)
-            insort(self._starts, start)
+            self._ranges.add(found := _Range(start, end, read_only, context, maker))
         elif found.read_only and not read_only:
             raise UnsupportedError(
                 f"the bytes at {start:#x} are pinned read-only; drop that pin before pinning them writable"
@@ -88,7 +80,7 @@ class _Domain:
     def _unpin(self, held: list[_Range], buffer: object = None) -> None:
         for each in held:
             if each.maker == id(held):
-                each.maker, each.buffer = 0, buffer
+                each.maker, each.owner = 0, buffer
         self._released.append(held)
         self._collect()
 
@@ -114,10 +106,9 @@ class _Domain:
         if held.pins:
             return
         assert held.context.driver.host_registration is not None
-        if release(held.context.driver.host_registration.unregister, held.start):
-            del self._starts[bisect_left(self._starts, held.start)]
-            del self._ranges[held.start]
-            held.buffer = None
+        if release(held.context.driver.host_registration.unregister, held.base):
+            self._ranges.remove(held)
+            held.owner = None
         else:
             # Its pages must stay mapped for as long as the driver knows them.
             held.pins += 1
