@@ -65,7 +65,7 @@ _NARROW_CODES = {
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _PLAIN = [np.dtype(char) for char in "?bBhHiIqQlLefdFD"]
 _PLAIN_TYPES = {dtype.type for dtype in _PLAIN}
-# By identity, because a stand-in for a narrow float equals the integer type that carries it.
+# These are compared by identity, because a stand-in for a narrow float equals its integer type.
 _PLAIN_IDS = set(map(id, _PLAIN))
 _NAMES = {(_KIND_CODES[dtype.kind], 8 * dtype.itemsize): dtype.name for dtype in _PLAIN} | {
     (code, 8 * dtypes.NARROW_FLOATS[name]): name for name, code in _NARROW_CODES.items()
@@ -163,26 +163,20 @@ def describe(memory: Any, offset: int) -> Description:
 
 @functools.lru_cache(1024)
 def _layout(code: int, bits: int, lanes: int, shape: Shape, steps: Shape | None) -> Layout:
-    dtype = _dtype_for(code, bits)
-    if dtype is None or lanes != 1:
+    if (code, bits) not in _NAMES or lanes != 1:
         raise ExchangeError(
             f"DLPack type code {code} with {bits} bits and {lanes} lanes has no dtype here; "
             "view the tensor as uint8 first"
         )
     if shape and min(shape) < 0:
         raise ExchangeError(f"the tensor's shape {shape} has a negative extent")
+    dtype = dtypes.resolve(_NAMES[code, bits])
     itemsize = dtype.itemsize
     if steps is None or steps == packed_strides(shape, 1):
         return dtype, shape, None, 0, math.prod(shape) * itemsize
     strides = tuple(map(itemsize.__mul__, steps))
     low, high = (0, 0) if 0 in shape else reach(shape, strides, itemsize)
     return dtype, shape, strides, low, high - low
-
-
-@functools.lru_cache(64)
-def _dtype_for(code: int, bits: int) -> DType | None:
-    name = _NAMES.get((code, bits))
-    return None if name is None else dtypes.resolve(name)
 
 
 class Received:

@@ -51,7 +51,7 @@ def device_of(core: Core, lease: Lease) -> Device:
 def export(
     core: Core, region: Region, stream: object, max_version: object, dl_device: object, copy: object
 ) -> CapsuleType:
-    """Do `__dlpack__`."""
+    """Implement `__dlpack__` for a region."""
     lease, nbytes, dtype = region.lease, region.nbytes, region.dtype
     access.check_usable(lease, nbytes, "export")
     if copy is not None and not isinstance(copy, _BOOLEANS):
@@ -120,7 +120,7 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
         tensor, on_host, ordered = _receive(core, x, queue)
         described, dialect = tensor.described, core.driver.dialect
         read_only = tensor.read_only or frameworks.is_immutable(x)
-        # Where stream numbers are shared so are addresses, and the producer's label is as good as a query.
+        # A producer that shares our stream numbers shares our addresses too, so we can trust its label.
         labelled = not on_host and dialect.default_stream is not None and described[0] == dialect.device
         x = x._region.lease if isinstance(x, Operand) else x
     _, address, (dtype, shape, strides, low, nbytes) = described

@@ -1,4 +1,4 @@
-"""Each framework's habits: where it queues its work, and what it means by a tensor.
+"""What we know of each framework: where it queues its work, and what its tensors do not tell DLPack.
 
 A framework is looked at only once the user's program has imported it, and is never made to start its device.
 `runtime/undeclared.py` says what follows from these queues.
@@ -41,7 +41,7 @@ def _connect_torch_cuda(torch: Any, driver: Driver) -> Ask | None:
 
 
 def _find_torch_cuda(frameworks: Frameworks, torch: Any, handle: int) -> Queue | None:
-    """torch never destroys a stream of its own. An external one is known by its id, which is its handle."""
+    """torch never destroys a stream of its own. We can tell an external one because its id is its handle."""
     index = frameworks.driver.dialect.device[1]
     is_external = handle and torch.cuda.current_stream(index).stream_id == handle
     return _cuda_stream(frameworks, handle, None, bool(is_external))

@@ -39,7 +39,7 @@ class Export(Carrier):
 def share(
     core: Core, lease: Lease, named: object = None, on_device: bool = False, is_array: bool = False
 ) -> Export:
-    """A consumer's hold on memory that has been ordered for it. `named` is what names its queue."""
+    """Return a consumer's hold, once it has been ordered. `named` is its DLPack stream or array interface."""
     export, known = Export(core, lease), core.frameworks
     undeclared.share(lease, frameworks.queues_of_consumer(known, named) if on_device else ())
     use = lease.block.undeclared
@@ -73,7 +73,7 @@ def to_unknown_stream(core: Core, lease: Lease) -> None:
 
 
 def to_framework_pool(core: Core, lease: Lease) -> None:
-    """The same, with no wait for the device: a framework may grow its pool in the middle of a capture."""
+    """Like `to_unknown_stream`, but never waits for the whole device, as a pool may grow during a capture."""
     access.wait_for_users(lease)
     access.declare(core.unknown_queues, lease)
 
@@ -95,7 +95,7 @@ def to_stream(core: Core, lease: Lease, stream: int | None) -> None:
     elif handle is None or default is None:
         to_unknown_stream(core, lease)
     elif (queue := _current_queue(core, handle)) is not None:
-        # `share` makes it a user, and unlike a guest, one that is forgotten once others have taken its place.
+        # We do not declare this queue. `share` notes it instead, so that newer queues can take its place.
         access.order_after_users(queue, lease)
         access.keep_if_captured(queue, lease)
     else:

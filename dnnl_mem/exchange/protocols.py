@@ -1,4 +1,7 @@
-"""The protocols through which frameworks take a storage or a view without a copy."""
+"""The protocols through which frameworks take a storage or a view without a copy.
+
+NumPy's array interface and the device's own do not name the consumer's stream, so both of them block.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,14 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dnnl_mem.core import pins
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import core_of
-from dnnl_mem.exchange import arrays, dlpack, handover
+from dnnl_mem.drivers.dialect import Elements
+from dnnl_mem.exchange import capsule, dlpack, handover
+from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.host import Array
+from dnnl_mem.runtime import access, undeclared
 from dnnl_mem.runtime.lease import Holder, Lease
 
 if TYPE_CHECKING:
@@ -40,21 +47,34 @@ class Exchangeable(Operand):
         driver cannot order. What cannot be exported as asked raises `BufferError`.
         """
         region = self._region
-        core = core_of(region.lease)
-        return dlpack.export(core, region, stream, max_version, dl_device, copy)
+        return dlpack.export(core_of(region.lease), region, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The CPU for host-accessible memory, else the engine's device."""
-        region = self._region
-        core = core_of(region.lease)
-        return dlpack.device_of(core, region.lease)
+        lease = self._region.lease
+        return dlpack.device_of(core_of(lease), lease)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """An array over host-accessible memory, which it keeps alive. Blocks until the work so far has ended.
 
         Unlike a map, it does not exclude later copies and fills. Device memory raises `TypeError`.
         """
-        return np.array(arrays.as_array(self._region), dtype, copy=copy)
+        region = self._region
+        lease, core = region.lease, core_of(region.lease)
+        if not lease.origin.host_accessible:
+            raise TypeError(
+                f"NumPy cannot reach {lease.origin.kind} memory on {core.driver.info.name}; "
+                "use map() to work on it, or a view's download() for a copy"
+            )
+        access.check_usable(lease, region.nbytes, "export")
+        access.wait_for_users(lease)
+        export = handover.share(core, lease, is_array=True)
+        if not lease.origin.maps_directly:
+            undeclared.share_on_host(lease, export)
+        export.__array_interface__ = host.interface(
+            region.address, region.dtype, region.shape, region.strides, region.read_only
+        )
+        return np.array(np.asarray(export), dtype, copy=copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
@@ -73,9 +93,25 @@ class Exchangeable(Operand):
         )
 
     def _lend(self, name: str) -> dict[str, object]:
+        """The device's array interface `name`. Raises `AttributeError` if it cannot describe this memory."""
         region = self._region
-        core = core_of(region.lease)
-        interface = arrays.device_interface(core, region, name)
-        export = handover.share(core, region.lease, interface, on_device=True)
-        self._lent = {**getattr(self, "_lent", {}), region.lease: export}
+        lease, dtype, core = region.lease, region.dtype, core_of(region.lease)
+        dialect, registered = core.driver.dialect, pins.is_pinned(core.context, region.address)
+        if name != dialect.array_interface or not dialect.describes(lease.origin.kind, registered):
+            raise AttributeError(f"{lease.origin.kind} memory on {core.driver.info.name} has no {name}")
+        if not capsule.is_plain(dtype):
+            shown = dtypes.name_of(dtype) if dtype.isnative else dtype
+            raise AttributeError(f"{name} cannot describe {shown}; use DLPack, or a view of another type")
+        address, strides = region.address, handover.strides_of(region)
+        if region.nbytes and any(offset % dtype.itemsize for offset in (address, *(strides or ()))):
+            raise AttributeError(f"{name} cannot describe misaligned elements; export a copy()")
+        access.check_usable(lease, region.nbytes, "export")
+        if region.nbytes:
+            handover.to_unknown_stream(core, lease)
+        lowest = region.extent()[0]
+        interface = dialect.describe(
+            Elements(address, lowest, region.shape, strides, dtype.itemsize, dtype.str, region.read_only)
+        )
+        export = handover.share(core, lease, interface, on_device=True)
+        self._lent = {**getattr(self, "_lent", {}), lease: export}
         return interface

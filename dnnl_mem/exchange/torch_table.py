@@ -80,7 +80,7 @@ class Table:
             return False
         leader = result[0]
         if leader != follower and dialect.stream_number(leader) != dialect.stream_number(follower):
-            # What a captured leader does runs only in replays. Following it would drag us into its capture.
+            # A captured stream's work runs only in replays, and following it would make us join the capture.
             with contextlib.suppress(CapturedError):
                 order_native(driver, leader, driver, follower)
         return True
