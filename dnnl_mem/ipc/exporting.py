@@ -6,7 +6,6 @@ from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.ipc import server
 from dnnl_mem.ipc.handle import Contents, IpcHandle, Key, seal
-from dnnl_mem.ipc.importing import Imported
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.lease import Lease, Span
 
@@ -24,13 +23,13 @@ def export(span: Span) -> IpcHandle:
 
 
 def _locate(lease: Lease, address: int) -> tuple[Key, int]:
-    """What names the exported allocation, and the offset of an address in it."""
+    """The key of the exported allocation, and the offset of an address in it."""
     origin, offset = lease.origin, address - lease.block.address
     if origin.shareable:
         return server.start().offer(lease), offset
-    if isinstance(origin.owner, Imported):
-        # Only the first exporter can let a process in, and our import keeps its offer standing.
-        return origin.owner.key, offset
+    if isinstance(origin.owner, Key):
+        # We imported this memory. Only its exporter can grant it, and does so while our import lives.
+        return origin.owner, offset
     if origin.base is not None:
         return _locate(origin.base, address)
     why = "may lie beside other allocations of its pool" if origin.pooled else "is borrowed"

@@ -5,6 +5,7 @@ Invariants:
 - A native context has an exported allocation open at one address, under one lease. Its other engines borrow
   from that lease, so conflicts between maps of it are seen.
 - The exporter's hold begins before the native open, and ends after the native close.
+- The owner of an imported lease is the `Key` that it was opened with.
 """
 
 from __future__ import annotations
@@ -13,26 +14,19 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from dnnl_mem import _checks, _os
-from dnnl_mem.core.state import Core
+from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import NativeHandles
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
+from dnnl_mem.exchange.handover import Export
 from dnnl_mem.ipc import link, server
 from dnnl_mem.ipc.handle import IpcHandle, Key, unseal
 from dnnl_mem.runtime import backlog
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.lease import Lease, Span
-
-
-class Imported(NamedTuple):
-    """The owner of an imported lease."""
-
-    key: Key
-
 
 # A lease keeps its context alive, so the handles are not reused while the entry exists.
 _imports: WeakValueDictionary[tuple[NativeHandles, Key], Lease] = WeakValueDictionary()
@@ -79,7 +73,7 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
         if live is not None:
             return live
         # Another context of this process needs no socket, and so gives the memory back without delay.
-        asking, let_go = server.grant(own, ipc.importer_id()), [server.Hold(own)].clear
+        asking, let_go = server.grant(own, ipc.importer_id()), [Export(core_of(own), own)].clear
     else:
         exporter = link.link_to(key.server, deadline)
         exporter.check_exporter()
@@ -91,7 +85,7 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
 
     with ExitStack() as undo:
         undo.callback(let_go)
-        # The lock is taken only once the reply is in, so a stopped exporter holds up no other's handles.
+        # We take the lock only after the reply, so that a stopped exporter cannot delay other imports.
         with asking as (granted, descriptor), _lock:
             if (live := _imports.get((core.driver.native, key))) is not None:
                 return live
@@ -100,7 +94,7 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
             # From here an interrupt may leak the import, but cannot close it twice.
             close = undo.pop_all().close
             lease = core.addresses.borrow(
-                address, granted.nbytes, granted.kind, Imported(key), give_back=lambda _: close()
+                address, granted.nbytes, granted.kind, key, give_back=lambda _: close()
             )[0]
             _imports[core.driver.native, key] = lease
             return lease

@@ -2,7 +2,7 @@
 
 Invariants:
 
-- An offer refers to its lease weakly. Only a `Hold` keeps memory alive, and each belongs to one importer.
+- An offer refers to its lease weakly. Only an `Export` keeps memory alive, and each is one importer's hold.
 - The thread never waits on a client, so one that stalls holds up no other.
 - Nothing stops the thread at exit: workers that an `atexit` hook waits for may still be opening handles.
 - A forked child has no server until it exports something itself, and then under a new name.
@@ -25,6 +25,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from dnnl_mem import _os
 from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import Error, UnsupportedError
+from dnnl_mem.exchange.handover import Export
 from dnnl_mem.ipc import wire
 from dnnl_mem.ipc.handle import ID_BYTES, Key
 from dnnl_mem.pool.arena import round_up
@@ -33,17 +34,6 @@ from dnnl_mem.runtime.lease import Lease
 _RETRY_SECONDS = 0.05
 
 _log = logging.getLogger("dnnl_mem")
-
-
-class Hold:
-    """Keeps a lease from being reused for as long as an importer has it open."""
-
-    __slots__ = ("__weakref__", "lease", "role")
-
-    def __init__(self, lease: Lease) -> None:
-        self.lease: Lease | None = lease
-        self.role = "export"
-        core_of(lease).holders.add(self)
 
 
 @contextlib.contextmanager
@@ -67,7 +57,7 @@ class Server:
         self.name = os.urandom(ID_BYTES)
         self._keys: WeakKeyDictionary[Lease, Key] = WeakKeyDictionary()
         self._leases: WeakValueDictionary[bytes, Lease] = WeakValueDictionary()
-        self._clients: dict[int, tuple[wire.Socket, dict[int, Hold]]] = {}
+        self._clients: dict[int, tuple[wire.Socket, dict[int, Export]]] = {}
         self._listener = wire.Socket()
         self._listener.bind(wire.address_of(self.name))
         self._listener.listen(1024)
@@ -130,12 +120,12 @@ class Server:
         client.close()
 
     def _answer(
-        self, reply: wire.Socket, key: Key, importer: int, holds: dict[int, Hold], number: int
+        self, reply: wire.Socket, key: Key, importer: int, holds: dict[int, Export], number: int
     ) -> None:
         try:
             lease = self.find(key)
             with grant(lease, importer) as (granted, descriptor):
-                holds[number] = Hold(lease)
+                holds[number] = Export(core_of(lease), lease)
                 reply.post(wire.encode(granted), descriptor)
         except Error as error:
             reply.post(wire.encode(error))

@@ -67,7 +67,7 @@ class Socket(socket.socket):
 
     @contextmanager
     def collect(self) -> Iterator[tuple[bytes, int | None]]:
-        """The next message, empty at the connection's end, and its descriptor, lent for the block."""
+        """The next message (empty if the peer has gone) and its descriptor, which closes with the block."""
         message, extras, flags, _ = self.recvmsg(_MAX_MESSAGE, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
         descriptors = [fd for _, sort, data in extras if sort == socket.SCM_RIGHTS for fd in array("i", data)]
         try:
@@ -91,7 +91,7 @@ def socket_pair() -> tuple[Socket, Socket]:
 
 
 def address_of(server: bytes) -> str:
-    """An abstract name, which leaves no file. No handle can name any socket but one of ours."""
+    """An abstract socket name, which leaves no file. Its prefix keeps handles from naming other sockets."""
     return f"\0dnnl_mem-ipc-{server.hex()}"
 
 
