@@ -34,11 +34,8 @@ _MEANINGS = {
 
 def _jobs(engine: dm.Engine, nbytes: int) -> dict[str, tuple[_Job, _Job]]:
     """Each job and its baseline, on new memory of this size."""
-    stream, array, unpooled = (
-        engine.service_stream,
-        np.ones(nbytes, np.uint8),
-        dm.Pool(engine, max_poolable=0),
-    )
+    stream, unpooled = engine.service_stream, dm.Pool(engine, max_poolable=0)
+    array = np.ones(nbytes, np.uint8)
     view, pinned = engine.upload(array), engine.upload(array, "host")
     storage = view.storage
 

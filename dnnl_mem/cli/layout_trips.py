@@ -6,8 +6,7 @@ Each reads its whole destination back as plain bytes, so it also shows that no g
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from operator import itemgetter
+import math
 from typing import Any
 
 import numpy as np
@@ -21,68 +20,69 @@ HUGE = 4 << 30
 _ITEMSIZES = (1, 2, 4, 8, 16)
 _PRIME = 100_003
 
-# A function that selects the same elements from a NumPy array and from a view.
-_Pick = Callable[[Any], Any]
-
 
 class _Twins:
-    """A storage and a NumPy array that start with the same random bytes."""
+    """The same elements of a storage and of a NumPy array, which start with the same random bytes."""
 
-    def __init__(self, engine: dm.Engine, nbytes: int, kind: str = "device") -> None:
-        self.array = noise(nbytes)
-        self.storage = engine.upload(self.array, kind).storage
+    def __init__(
+        self,
+        engine: dm.Engine,
+        itemsize: int,
+        shape: tuple[int, ...],
+        key: Any = ...,
+        offset: int = 0,
+        kind: str = "device",
+    ) -> None:
+        self._stream = engine.service_stream
+        # There is always room after the last element, to show a write that runs past it.
+        self._bytes = noise(max(SMALL, offset + itemsize * (math.prod(shape) + 1)))
+        self._storage = engine.upload(self._bytes, kind).storage
+        self.view = self._storage.view(f"V{itemsize}", shape, offset=offset)[key]
+        self.array: Array = np.ndarray(shape, f"V{itemsize}", self._bytes, offset)[key]
 
-    def pick(self, pick: _Pick, itemsize: int, shape: tuple[int, ...], offset: int = 0) -> tuple[Any, Array]:
-        dtype = f"V{itemsize}"
-        view = self.storage.view(dtype, shape, offset=offset)
-        return pick(view), pick(np.ndarray(shape, dtype, self.array, offset))
+    def check_copy(self, source: _Twins, what: str) -> None:
+        self._stream.copy(self.view, source.view)
+        self.array[...] = source.array
+        compare(read(self._storage), self._bytes, what)
 
-    def compare(self, what: str) -> None:
-        compare(read(self.storage), self.array, what)
+    def check_fill(self, what: str) -> None:
+        pattern = noise(self.array.itemsize).tobytes()
+        self._stream.fill(self.view, pattern)
+        self.array[...] = np.void(pattern)
+        compare(read(self._storage), self._bytes, what)
 
 
 def strided_copies(engine: dm.Engine) -> None:
-    layouts: dict[str, tuple[_Pick, _Pick]] = {
-        "every other column": (lambda to: to[:, 1::2], lambda source: source[:, :32]),
-        "a reversed block": (lambda to: to[2:, 8:40], lambda source: source[:1:-1, :31:-1]),
-        "half of each row": (lambda to: to[::-1, :32], lambda source: source[:, 32:]),
+    layouts = {
+        "every other column": (np.s_[:, 1::2], np.s_[:, :32]),
+        "a reversed block": (np.s_[2:, 8:40], np.s_[:1:-1, :31:-1]),
+        "half of each row": (np.s_[::-1, :32], np.s_[:, 32:]),
     }
     for (name, (to, source)), itemsize, offset in itertools.product(layouts.items(), (1, 3, 4, 16), (0, 1)):
-        what = f"a copy of {name}, with {itemsize}-byte elements at offset {offset}"
-        dst, src = _Twins(engine, SMALL), _Twins(engine, SMALL)
-        _copy(engine, dst.pick(to, itemsize, (19, 64), offset), src.pick(source, itemsize, (19, 64)))
-        dst.compare(what)
+        dst, src = _Twins(engine, itemsize, (19, 64), to, offset), _Twins(engine, itemsize, (19, 64), source)
+        dst.check_copy(src, f"a copy of {name}, with {itemsize}-byte elements at offset {offset}")
     to, source = layouts["every other column"]
     for dst_kind, src_kind in itertools.product(engine.info.kinds, repeat=2):
-        dst, src = _Twins(engine, SMALL, dst_kind), _Twins(engine, SMALL, src_kind)
-        _copy(engine, dst.pick(to, 4, (19, 64)), src.pick(source, 4, (19, 64)))
-        dst.compare(f"a strided copy from {src_kind} to {dst_kind} memory")
+        dst = _Twins(engine, 4, (19, 64), to, kind=dst_kind)
+        src = _Twins(engine, 4, (19, 64), source, kind=src_kind)
+        dst.check_copy(src, f"a strided copy from {src_kind} to {dst_kind} memory")
 
 
 def transposes(engine: dm.Engine) -> None:
     orders = {(67, 131): (1, 0), (3, 700): (1, 0), (700, 3): (1, 0), (2, 16, 5, 9): (0, 2, 3, 1)}
     orders[(2,) * 10] = tuple(range(10))[::-1]
     for (shape, order), itemsize in itertools.product(orders.items(), _ITEMSIZES):
-        nbytes = itemsize * (int(np.prod(shape)) + 1)
-        dst, src = _Twins(engine, nbytes), _Twins(engine, nbytes)
-        view, array = src.pick(_whole, itemsize, shape)
-        source = view.transpose(order), array.transpose(order)
-        _copy(engine, dst.pick(_whole, itemsize, source[1].shape), source)
-        dst.compare(f"a transpose of {shape}, with {itemsize}-byte elements")
+        src = _Twins(engine, itemsize, shape)
+        src.view, src.array = src.view.transpose(order), src.array.transpose(order)
+        dst = _Twins(engine, itemsize, src.array.shape)
+        dst.check_copy(src, f"a transpose of {shape}, with {itemsize}-byte elements")
 
 
 def strided_fills(engine: dm.Engine) -> None:
-    layouts: dict[tuple[int, ...], _Pick] = {
-        (19, 64): lambda view: view[1:, ::3],
-        (19, 65): lambda view: view[::-2, 5:50],
-        (3,) * 7: lambda view: view[(slice(None, None, 2),) * 7],
-    }
-    for (shape, pick), itemsize, offset in itertools.product(layouts.items(), _ITEMSIZES, (0, 1)):
-        dst, pattern = _Twins(engine, SMALL), noise(itemsize).tobytes()
-        view, array = dst.pick(pick, itemsize, shape, offset)
-        engine.service_stream.fill(view, pattern)
-        array[...] = np.void(pattern)
-        dst.compare(f"a fill of part of {shape}, with {itemsize}-byte elements at offset {offset}")
+    layouts = {(19, 64): np.s_[1:, ::3], (19, 65): np.s_[::-2, 5:50], (3,) * 7: (np.s_[::2],) * 7}
+    for (shape, key), itemsize, offset in itertools.product(layouts.items(), _ITEMSIZES, (0, 1)):
+        dst = _Twins(engine, itemsize, shape, key, offset)
+        dst.check_fill(f"a fill of part of {shape}, with {itemsize}-byte elements at offset {offset}")
 
 
 def rows(engine: dm.Engine) -> None:
@@ -104,18 +104,18 @@ def copy_2d(engine: dm.Engine) -> None:
         # Some drivers make a pitched copy only if the host's side has no gaps.
         dst_shape = 300, 128 if gap or dst_kind == "device" else run
         src_shape = 300, 192 if gap or src_kind == "device" else run
-        dst, src = _Twins(engine, SMALL, dst_kind), _Twins(engine, SMALL, src_kind)
-        columns = itemgetter(np.s_[:, :run])
-        _copy(engine, dst.pick(columns, 1, dst_shape), src.pick(columns, 1, src_shape))
-        dst.compare(f"runs of {run} bytes from {src_kind} to {dst_kind} memory")
+        dst = _Twins(engine, 1, dst_shape, np.s_[:, :run], kind=dst_kind)
+        src = _Twins(engine, 1, src_shape, np.s_[:, :run], kind=src_kind)
+        dst.check_copy(src, f"runs of {run} bytes from {src_kind} to {dst_kind} memory")
 
 
 def large_fills(engine: dm.Engine) -> None:
     for width, offset in ((1, 1), (2, 2), (2, 1), (4, 4), (8, 8), (16, 16)):
-        dst, pattern = _Twins(engine, _PRIME * width + 32), noise(width)
-        engine.service_stream.fill(dst.storage.sub_storage(offset, _PRIME * width), pattern.tobytes())
-        dst.array[offset:][: _PRIME * width] = np.tile(pattern, _PRIME)
-        dst.compare(f"a fill of {_PRIME} patterns of {width} bytes at offset {offset}")
+        data, pattern = noise(_PRIME * width + 32), noise(width)
+        storage = engine.upload(data).storage
+        engine.service_stream.fill(storage.sub_storage(offset, _PRIME * width), pattern.tobytes())
+        data[offset:][: _PRIME * width] = np.tile(pattern, _PRIME)
+        compare(read(storage), data, f"a fill of {_PRIME} patterns of {width} bytes at offset {offset}")
 
 
 def huge_storage(engine: dm.Engine) -> None:
@@ -142,12 +142,3 @@ def huge_storage(engine: dm.Engine) -> None:
         stream.copy(windows[::-1], engine.upload(data))
         check(data[::-1], "a copy to distant rows")
         compare(windows[::-1].copy().download(), data, "a copy from distant rows")
-
-
-def _whole(elements: Any) -> Any:
-    return elements
-
-
-def _copy(engine: dm.Engine, dst: tuple[Any, Array], src: tuple[Any, Array]) -> None:
-    engine.service_stream.copy(dst[0], src[0])
-    dst[1][...] = src[1]
