@@ -3,7 +3,7 @@
 Invariants:
 
 - It never calls `state_dict()`, whose hooks may change the module, or wait for other processes.
-- So a tensor counts as saved only where torch's own rules make the state dict. A doubtful one does not.
+- So a tensor counts as saved only if torch's own rules make the state dict. If in doubt, it does not.
 """
 
 from __future__ import annotations

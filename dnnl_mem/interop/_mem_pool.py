@@ -84,7 +84,7 @@ class _Supplier:
         self.index = index
         self.id = (0, 0)
         self.segments: dict[int, dm.MemoryStorage] = {}
-        self._source: tuple[dm.Engine, dm.Pool | None] | None = engine, pool
+        self.source: tuple[dm.Engine, dm.Pool | None] | None = engine, pool
         # Each thread's latest segment, which may not show in torch's snapshot yet.
         self._latest: dict[int, int] = {}
         # The callback may outlive this module's globals.
@@ -120,17 +120,13 @@ class _Supplier:
 
     def close(self) -> None:
         """Let go of the engine, because torch will ask for no more segments."""
-        self._source = None
+        self.source = None
         self._latest.clear()
 
-    @property
-    def closed(self) -> bool:
-        return self._source is None
-
     def _add_segment(self, nbytes: int, device: int, stream: int | None) -> int:
-        if self._source is None or device != self.index:
+        if self.source is None or device != self.index:
             raise dm.InvalidArgumentError(f"this MemPool has ended, or is not for cuda:{device}")
-        engine, pool = self._source
+        engine, pool = self.source
         captured = home = None
         if stream and torch.cuda.is_current_stream_capturing():
             # While this object lives, the engine knows of the capture and does not wait for the device.
@@ -189,7 +185,7 @@ class _MemPool(torch.cuda.MemPool):  # type: ignore[misc]
         supplier = self._supplier
         if supplier is None:
             return True
-        if not supplier.closed:
+        if supplier.source is not None:
             # A graph's replays use blocks that torch counts as free.
             if self.use_count() > 1:
                 return False

@@ -27,9 +27,6 @@ class Extent(NamedTuple):
     def nbytes(self) -> int:
         return self.end - self.start
 
-    def overlaps(self, other: Extent) -> bool:
-        return self.device == other.device and max(self.start, other.start) < min(self.end, other.end)
-
 
 class Source(NamedTuple):
     """Where a tensor lies now: the bytes from its first element to its last, and its torch storage."""
@@ -101,15 +98,15 @@ def _moves_whole(sharers: list[Source]) -> bool:
 
 
 def overlap_groups(extents: dict[int, Extent]) -> list[list[int]]:
-    """The keys, grouped by chains of overlap, with the groups in the order of their first keys."""
+    """Group the keys by chains of overlap, in the order of each group's first key. No extent is empty."""
     groups: list[list[int]] = []
-    reach = Extent("", 0, 0)
+    device, end = "", 0
     for key, extent in sorted(extents.items(), key=lambda item: item[1]):
-        if not reach.overlaps(extent):
+        if extent.device != device or extent.start >= end:
             groups.append([])
-            reach = extent
+            device, end = extent.device, extent.end
         groups[-1].append(key)
-        reach = reach._replace(end=max(reach.end, extent.end))
+        end = max(end, extent.end)
     position = {key: position for position, key in enumerate(extents)}
     return sorted(groups, key=lambda group: min(map(position.__getitem__, group)))
 
