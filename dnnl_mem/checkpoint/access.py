@@ -46,7 +46,7 @@ class Access(NamedTuple):
         """The access of the file that the path leads to, if there is one."""
         try:
             status = path.stat()
-            # rclone has no attributes, and says so as a failing disk would. Asking the folder tells which.
+            # rclone reports its lack of attributes as a disk error, but for the folder too, so ask that.
             attributes = {} if refusal(os.listxattr, path.resolve().parent) else _attributes(path)
             return cls(status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode), attributes)
         except FileNotFoundError:
@@ -68,7 +68,7 @@ class Access(NamedTuple):
         for name in self.attributes.keys() - lists.keys():
             _attempt(os.setxattr, descriptor, name, self.attributes[name])
 
-        # Root needs no permission, and a group with just what others have needs none of its own.
+        # No ACL entry is needed for root, or for a group whose permissions are the same as everyone's.
         owner_matters = self.owner not in (now.st_uid, 0)
         group_matters = self.group != now.st_gid and (
             _POSIX_LIST in lists or (self.mode >> 3 ^ self.mode) & 7 != 0

@@ -29,9 +29,9 @@ class Layout(NamedTuple):
     """The header of one file, and where each of its tensors lies."""
 
     header: bytes
-    """With its length before it, and its padding."""
+    """It includes the length before it and the padding after it."""
     tensors: list[Placed]
-    """Those that have any bytes, in the order of their offsets."""
+    """The tensors that are not empty, in the order of their offsets."""
     nbytes: int
 
 

@@ -27,7 +27,7 @@ class Abilities(NamedTuple):
 
 
 def probe(empty: int, first: Path, second: Path, create: Callable[[Path], object]) -> Abilities:
-    """Try each ability, on a new file that is open and two unused names. The caller removes what is left."""
+    """Try each ability, given an `empty` open file and two unused names. The caller removes what is left."""
     writes_anywhere = not refusal(os.pwrite, empty, b"\0", 1)
     if not writes_anywhere:
         # rclone finishes an empty file only some time after it has been closed, and so after its removal.

@@ -100,7 +100,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _shards_of(index: Path) -> list[Path]:
-    """What an index names; nothing if it is absent or cannot be read."""
+    """The shards that an index names, or none if it is absent or cannot be read."""
     try:
         return Index(index).shards
     except (OSError, InvalidArgumentError):

@@ -57,7 +57,7 @@ def gather(source: int, address: int, walk: Walk) -> None:
 
 
 def _split(walk: Walk) -> tuple[Walk, Walk]:
-    """The walk from piece to piece, whose run is the bytes that one spans; and the walk within one."""
+    """Split a walk into one over whole pieces, and one over the runs within a piece."""
     run, shape, file_strides, strides = walk
     axis, spanned = len(shape), run
     while axis and file_strides[axis - 1] - spanned < _WIDE_GAP:
@@ -91,7 +91,10 @@ def _scatter(reader: Reader, offset: int, address: int, piece: Walk) -> None:
 
 @lru_cache(8)
 def _vectors(piece: Walk) -> tuple[Array, list[int], int]:
-    """Each run's place, its size, 0 and its gap's size; where the calls begin and end; the widest gap."""
+    """Return the vectors, the offsets at which the calls begin and end, and the size of the widest gap.
+
+    Each row is two vectors: a run's offset in memory and its size, then 0 and the size of the gap after it.
+    """
     starts = offsets(piece.shape, piece.dst_strides)
     template = np.zeros((len(starts), 4), np.int64)
     template[:, 0], template[:, 1] = offsets(piece.shape, piece.src_strides), piece.run

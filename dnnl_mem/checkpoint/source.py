@@ -90,7 +90,7 @@ class Source(End):
             offset += nbytes
 
     def most_bytes(self, elements: Array, limit: int, permuted: bool) -> int:
-        """A box leaves a sector of the buffer free. One that needs scratch takes less than half of it."""
+        """Leave a sector of the buffer free, and also half of the buffer if the read needs scratch."""
         walk = to_image(elements)
         room = (limit // 2 if permuted or runs.needs_scratch(walk) else limit) - SECTOR
         return min(room, elements.nbytes * limit * _MOST_BUFFERS_READ // runs.cost(walk))
@@ -122,7 +122,7 @@ class Source(End):
             move(target, buffer + offset % SECTOR, nbytes)
 
     def _reading(self, box: Box, strides: Shape, nbytes: int) -> Callable[[int, int, int], None]:
-        """The read into host memory of these strides. It takes their address, and scratch with its size."""
+        """A function that reads the box into memory with these strides, given its address and scratch."""
         walk, file_shift, shift = walks.plan(box.shape, box.itemsize, box.strides, strides)
         reader, offset = self.reader, box.address + file_shift
         uncached = (not walk.shape or runs.cost(walk) <= nbytes) and self._is_uncached(offset, nbytes)

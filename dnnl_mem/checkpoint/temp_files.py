@@ -142,7 +142,7 @@ class TempFiles:
                 self._close(descriptor)
 
     def sweep(self, in_use: Callable[[], Collection[Path]]) -> None:
-        """Remove the files of saves that have ended, but for those `in_use`. If that raises, all stay."""
+        """Remove the files of saves that have ended, except those `in_use`. None go if `in_use` raises."""
         saves = defaultdict(list)
         for name in os.listdir(self._folder):
             if name.startswith(self._prefix):

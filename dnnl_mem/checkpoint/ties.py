@@ -62,7 +62,7 @@ def _require_agreement(first: Part, second: Part) -> None:
         return
     if all(_agree(*pair) for pair in _overlapping([*_pieces(first), *_pieces(second)])):
         return
-    # A file that is being written is the likelier cause.
+    # If a file has changed, that is the likelier cause of the difference, so report it first.
     for part in (first, second):
         part.source.reader.check_unchanged()
     raise InvalidArgumentError(

@@ -39,7 +39,7 @@ _SCRATCH_BYTES = MIB
 
 
 class _FilePart(End):
-    """The place of one tensor. It only lays out the chunks, which `_writes` then joins and writes."""
+    """A tensor's place in the file. It moves nothing itself: `_writes` joins its chunks and writes them."""
 
     rank = 3
 
@@ -62,7 +62,7 @@ class _FilePart(End):
 
 
 class _Indirect(End):
-    """A tensor whose parts are each packed by a transfer of their own, on the host's half of a chunk."""
+    """A tensor that cannot go straight to a buffer. The host packs each part by a separate transfer."""
 
     rank = 1
 

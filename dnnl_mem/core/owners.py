@@ -34,7 +34,7 @@ _FIRST_WORDS = 5
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 _NOTE_TIME = ctypes.cast(_os.libc.time, ctypes.c_void_p).value or 0
 
-# By device, a stream that follows our work on torch's memory. torch may use it at any time, so it never ends.
+# Per device, a stream that follows our work on torch's memory. It is never destroyed, as torch may use it.
 _followers: dict[Hashable, int] = {}
 # Keyed by the index in `WORDS` of a storage's data pointer, and by that pointer's value.
 _allocations: dict[tuple[int, int], _Allocation] = {}
@@ -84,7 +84,7 @@ class _Hold:
             record[1]()
 
     def _find_follower(self, queue: Queue) -> tuple[int, Callable[[], object]] | None:
-        """A native stream, and what tells torch's allocator of it; `None` if torch takes no such stream."""
+        """A native stream and a call that records it with torch's allocator, if torch can use our streams."""
         driver, storage = queue.context.driver, self._storage
         if not (_is_torchs(storage) and registry.shares_streams(driver)):
             return None

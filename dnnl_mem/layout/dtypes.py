@@ -39,7 +39,7 @@ _resolved: dict[object, DType] = {}
 
 
 class Packing(NamedTuple):
-    """What the bytes of a `uint8` hold."""
+    """The type, narrower than a byte, whose elements are packed in a `uint8` array."""
 
     code: str
     """The name that safetensors gives the type."""
@@ -109,7 +109,7 @@ def native(dtype: DType) -> DType:
 
 
 def has_holes(dtype: DType) -> bool:
-    """Whether a record has bytes outside its fields, which in an array may be another's."""
+    """Whether a record has bytes outside its fields. In an array, those may belong to other data."""
     if dtype.names is None:
         return dtype.subdtype is not None and has_holes(dtype.base)
     fields = [dtype[name] for name in dtype.names]
