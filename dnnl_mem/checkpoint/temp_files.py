@@ -14,6 +14,7 @@ Invariants:
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import zlib
@@ -61,7 +62,9 @@ class TempFiles:
         with naming(final):
             if os.path.isdir(through_proc("")) and not file_system.refusal(self._create_unnamed, 0o600):
                 self._close(self._descriptors[-1])
-                self.abilities = file_system.probe_local(self.path(0), self.path(1))
+                # A folder with `O_TMPFILE` is local, so only a sandbox can refuse. Neither name is in use.
+                code = file_system.refusal(os.rename, self.path(0), self.path(1))
+                self.abilities = file_system.Abilities(renames=code == errno.ENOENT)
                 return
             self._all_named = True
             while True:
@@ -139,7 +142,7 @@ class TempFiles:
                 self._close(descriptor)
 
     def sweep(self, in_use: Callable[[], Collection[Path]]) -> None:
-        """Remove the files of saves that have ended, but for those `in_use`. If that raises, all stay."""
+        """Remove the files of saves that have ended, except those `in_use`. None go if `in_use` raises."""
         saves = defaultdict(list)
         for name in os.listdir(self._folder):
             if name.startswith(self._prefix):
