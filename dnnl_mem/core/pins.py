@@ -80,7 +80,7 @@ class _Domain:
     def _unpin(self, held: list[_Range], buffer: object = None) -> None:
         for each in held:
             if each.maker == id(held):
-                each.maker, each.owner = 0, buffer
+                each.maker, each.backing = 0, buffer
         self._released.append(held)
         self._collect()
 
@@ -108,7 +108,7 @@ class _Domain:
         assert held.context.driver.host_registration is not None
         if release(held.context.driver.host_registration.unregister, held.base):
             self._ranges.remove(held)
-            held.owner = None
+            held.backing = None
         else:
             # Its pages must stay mapped for as long as the driver knows them.
             held.pins += 1

@@ -67,8 +67,9 @@ class End:
     def __init__(self, address: int, dtype: DType, shape: Shape, strides: Shape | None = None) -> None:
         self.address, self.dtype, self.shape, self.strides = address, dtype, shape, strides
         self.nbytes = math.prod(shape) * dtype.itemsize
-        # An array or a region that it was made from has these elements ready.
-        self.ghost: Callable[[], Array] = partial(geometry.ghost, address, dtype.itemsize, shape, strides)
+
+    def ghost(self) -> Array:
+        return geometry.ghost(self.address, self.dtype.itemsize, self.shape, self.strides)
 
     def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
         """Cut contiguous bytes: each piece's address, its size, its shift in the buffer, and its move.
@@ -113,9 +114,7 @@ class HostEnd(End):
     @classmethod
     def of(cls, array: Array) -> HostEnd:
         strides = None if array.flags.c_contiguous else array.strides
-        end = cls(host.address_of(array), array.dtype, array.shape, strides)
-        end.ghost = array.view
-        return end
+        return cls(host.address_of(array), array.dtype, array.shape, strides)
 
     def move_bytes(self, address: int, nbytes: int, shift: int, filling: bool) -> Half:
         if filling:
@@ -189,9 +188,7 @@ def host_array(array: Array) -> HostArray:
 
 def end_of(region: Region, on_host: bool = False) -> HostEnd | DeviceEnd:
     layout = region.address, region.dtype, region.shape, None if region.dense else region.strides
-    end = HostEnd(*layout) if on_host else DeviceEnd(region.lease.origin.context.driver, *layout)
-    end.ghost = region.ghost
-    return end
+    return HostEnd(*layout) if on_host else DeviceEnd(region.lease.origin.context.driver, *layout)
 
 
 def to_image(elements: Array) -> Walk:
