@@ -20,7 +20,7 @@ from dnnl_mem.core.handles import queue_of
 from dnnl_mem.core.state import core_of
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import InvalidArgumentError, MapError
-from dnnl_mem.exchange import handover
+from dnnl_mem.exchange import frameworks, handover
 from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.region import Region
@@ -144,12 +144,13 @@ class MemoryStorage(Exchangeable):
         core.context.check_process()
         if self._engine._map_manager._is_mapped(span):
             raise MapError("cannot set the data handle of a storage while it is mapped; unmap it first")
-        origin = lease.origin
+        origin, immutable = lease.origin, frameworks.is_immutable(owner)
+        read_only = read_only or immutable
         moved = origin.has_moved()
         if not moved:
             lease.check_alive()
         if moved or not (address and lease.block.contains(address, max(nbytes, 1))):
-            self._span = core.addresses.wrap(address, nbytes, owner, vouched=False, tensor=owner)
+            self._span = core.addresses.wrap(address, nbytes, owner, False, immutable, tensor=owner)
         elif owner is not None and not origin.pooled:
             # The first loan keeps the memory valid. Of the owners given since, only this one is kept.
             first = origin.base if origin.base is not None and core_of(origin.base) is core else lease

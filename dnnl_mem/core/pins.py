@@ -25,7 +25,7 @@ from dnnl_mem.runtime.context import Context, release
 
 
 class _Range(AddressRange):
-    """Registered memory. `maker` identifies the pin that made it, whose buffer later becomes the `owner`."""
+    """Registered memory. `maker` identifies the pin that made it, whose buffer later becomes `backing`."""
 
     def __init__(self, start: int, end: int, read_only: bool, context: Context, maker: int) -> None:
         super().__init__(start, end - start)

@@ -157,12 +157,12 @@ def submit(
 
 
 def submit_if_private(
-    queue: Queue, leases: Sequence[Lease], work: Callable[[int, *_Arguments], object], *args: *_Arguments
+    queue: Queue, leases: Sequence[Lease], work: Callable[..., object], a: Any, b: Any, c: Any, d: Any
 ) -> bool:
     """`check` and `submit` in one step, if no rule of the gate applies. If one may, do nothing and say so.
 
     That is the usual case: no other queue and no framework has had the memory, and no map is open. The work
-    may itself decline, by returning `False`.
+    may itself decline, by returning `False`. Its arguments are spelled out, since `*args` is slower.
     """
     call = (get_ident(), leases)
     try:
@@ -178,7 +178,7 @@ def submit_if_private(
                 return False
         if _claims.open or queue.context.forked or queue.is_captured():
             return False
-        return work(queue.handle, *args) is not False
+        return work(queue.handle, a, b, c, d) is not False
     finally:
         _calls.remove(call)
 

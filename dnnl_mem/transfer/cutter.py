@@ -12,6 +12,7 @@ Invariants:
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from dnnl_mem.layout import dtypes, walks
@@ -36,8 +37,7 @@ class Chunk(NamedTuple):
 
 def cut(pairs: Iterable[tuple[End, End]], limit: int, pinned: bool) -> Iterator[Chunk]:
     """The chunks for each destination and source. A buffer has `limit` bytes, at least one element."""
-    for dst, src in pairs:
-        yield from _Transfer(dst, src, limit, pinned).chunks()
+    return chain.from_iterable(_Transfer(dst, src, limit, pinned).chunks() for dst, src in pairs)
 
 
 class _Transfer:

@@ -7,7 +7,7 @@ the router would, and returns `False`, with nothing done, if the copy is not of 
 
 from __future__ import annotations
 
-from dnnl_mem.drivers.base import Driver
+from dnnl_mem.drivers.base import Driver, Walk
 from dnnl_mem.layout import host, walks
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
@@ -33,7 +33,8 @@ def copy(queue: Queue, dst: Region, src: Region) -> bool:
         return access.submit_if_private(
             queue, (to, source), driver.copy, dst.address, src.address, dst.nbytes, direction
         )
-    return access.submit_if_private(queue, (to, source), _by_kernel, driver, dst, src)
+    plan = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, src.strides)
+    return access.submit_if_private(queue, (to, source), _by_kernel, driver, dst.address, src.address, plan)
 
 
 def move(queue: Queue, router: Router, region: Region, array: Array, up: bool) -> bool:
@@ -55,11 +56,11 @@ def move(queue: Queue, router: Router, region: Region, array: Array, up: bool) -
     return router.move_staged(queue, region, host_array(array), up, None)
 
 
-def _by_kernel(stream: int, driver: Driver, dst: Region, src: Region) -> bool:
-    walk, dst_shift, src_shift = walks.plan(dst.shape, dst.dtype.itemsize, dst.strides, src.strides)
+def _by_kernel(stream: int, driver: Driver, dst: int, src: int, plan: tuple[Walk, int, int]) -> bool:
+    walk, dst_shift, src_shift = plan
     if (kernel := driver.strided_kernel) is None or not (walk.shape and kernel.is_ready()):
         return False
-    kernel.copy(stream, dst.address + dst_shift, src.address + src_shift, walk)
+    kernel.copy(stream, dst + dst_shift, src + src_shift, walk)
     return True
 
 

@@ -37,7 +37,9 @@ def test_its_arrays_stay_as_they_are():
         engine, array = dm.Engine("cuda" if jax.default_backend() == "gpu" else "cpu"), jnp.arange(64.0)
         view = engine.from_dlpack(array)
         wrapped = engine.wrap(array.unsafe_buffer_pointer(), array.nbytes, owner=array)
-        for write in (view.map, wrapped.map, lambda: engine.service_stream.fill(view, 0)):
+        rebound = engine.allocate(array.nbytes)
+        rebound.set_data_handle(array.unsafe_buffer_pointer(), owner=array)
+        for write in (view.map, wrapped.map, rebound.map, lambda: engine.service_stream.fill(view, 0)):
             with pytest.raises(dm.InvalidArgumentError, match="read-only"):
                 write()
         with view.copy().map() as copy:
