@@ -6,7 +6,6 @@ rebind on another thread cannot pull the memory away half-way.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn, Self
 
@@ -26,7 +25,7 @@ from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import Mapping
 from dnnl_mem.runtime import access as gate
-from dnnl_mem.runtime.lease import Lease, Span
+from dnnl_mem.runtime.lease import Lease, Ranges, Span
 from dnnl_mem.view import TensorView, view_of
 
 if TYPE_CHECKING:
@@ -238,24 +237,23 @@ class MemoryStorage(Exchangeable):
 
         Blocks until the work on the memory has ended. The caller keeps the storage for as long as the
         allocator has it, and after its drop the memory is reused only once the whole device has been idle.
-        From now on, wrapping or importing a part borrows it from the tensor that lies there.
+        From now on, wrapping or importing a part also keeps the tensor that lies there.
         """
-        lease = self._bound()[0]
+        lease = self._allocation("give_to_allocator")
         handover.to_framework_pool(core_of(lease), lease)
         lease.block.mark_noted()
         lease.block.suballocated = True
 
-    def keep_during_sleep(self, ranges: Callable[[], list[tuple[int, int]]]) -> None:
+    def keep_during_sleep(self, ranges: Ranges) -> None:
         """Have even `Pool.sleep(keep=False)` save some of this allocation's bytes. Does not block.
 
-        Each such sleep calls `ranges` for their start and end addresses, which must be in order and must not
-        overlap. Addresses outside the allocation are ignored. It must not refer to this storage.
+        Each such sleep calls `ranges`, and those of earlier calls, for pairs of a start and an end address.
+        Addresses outside the allocation are ignored, so that many allocations can share one function.
         """
         if not callable(ranges):
             raise TypeError(f"ranges must be callable, not {type(ranges).__name__}")
-        block = self._bound()[0].block
-        block.mark_noted()
-        block.always_kept = ranges
+        lease = self._allocation("keep_during_sleep")
+        lease.always_kept = (*getattr(lease, "always_kept", ()), ranges)
 
     def export_ipc(self) -> IpcHandle:
         """A picklable handle that `Engine.open_ipc` opens in another process of the same user.
@@ -297,6 +295,12 @@ class MemoryStorage(Exchangeable):
             self._span = grown if self._span is span else self._span
             self._engine._map_manager._note_growth(span, grown)
             growing.announce(lease, span[2])
+
+    def _allocation(self, call: str) -> Lease:
+        lease, _, nbytes, _ = self._bound()
+        if nbytes and not lease.origin.pooled:
+            raise InvalidArgumentError(f"{call} needs memory that this engine has allocated, not borrowed")
+        return lease
 
     def _bound(self) -> Span:
         span = self._span

@@ -30,7 +30,6 @@ from dnnl_mem.layout.geometry import Shape
 from dnnl_mem.layout.region import Region
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
-from dnnl_mem.transfer import contention
 from dnnl_mem.transfer.cutter import cut
 from dnnl_mem.transfer.ends import end_of
 from dnnl_mem.transfer.scheduler import running_total
@@ -62,8 +61,9 @@ def load(
         with _opened(path, progress) as found:
             tensors = _in_file_order(found, names := list(found))
             check_files(tensors.values())
-            # Beside the transfer, each of these driver calls would wait for the GIL, and hold up the chunks.
-            core.driver.keep_gil(allocate) if contention.is_high else allocate()
+            # During the transfer these driver calls would hold up the chunks. Beside a busy thread, each one
+            # that gave up the GIL would wait a switch interval for it.
+            core.driver.keep_gil(allocate)
             _move(core, queue, regions, [(tensors.values(), regions)], progress)
             check_files(tensors.values())
         return {name: views[name] for name in names}

@@ -53,7 +53,8 @@ def gather(source: int, address: int, walk: Walk) -> None:
     """Copy a walk whose bytes of the file are in memory, at `source`."""
     run, shape, file_strides, strides = walk
     item = opaque(run)
-    np.copyto(host.array_at(address, item, shape, strides), host.array_at(source, item, shape, file_strides))
+    stored = host.elements_at(source, item, shape, file_strides)
+    np.copyto(host.elements_at(address, item, shape, strides), stored)
 
 
 def _split(walk: Walk) -> tuple[Walk, Walk]:
@@ -72,12 +73,12 @@ def _split(walk: Walk) -> tuple[Walk, Walk]:
 def _read_and_gather(reader: Reader, offset: int, address: int, piece: Walk, scratch: int, room: int) -> None:
     run, shape, file_strides, strides = piece
     stored = host.array_at(offset, opaque(run), shape, file_strides)
-    target = host.array_at(address, opaque(run), shape, strides)
+    target = host.elements_at(address, opaque(run), shape, strides)
     for key in walks.boxes(shape, file_strides, run, room):
         part = target[key]
         steps = file_strides[-part.ndim :]
         reader.read_to(scratch, host.address_of(stored[key]), reach(part.shape, steps, run)[1])
-        np.copyto(part, host.array_at(scratch, part.dtype, part.shape, steps))
+        np.copyto(part, host.elements_at(scratch, part.dtype, part.shape, steps))
 
 
 def _scatter(reader: Reader, offset: int, address: int, piece: Walk) -> None:

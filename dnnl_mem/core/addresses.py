@@ -13,7 +13,7 @@ from dnnl_mem.pool import address_map
 from dnnl_mem.pool.pools import Pools
 from dnnl_mem.runtime import access, ordering, undeclared
 from dnnl_mem.runtime.block_index import BlockIndex
-from dnnl_mem.runtime.lease import ALWAYS_AWAKE, Lease, Origin, SleepState, Span, lend
+from dnnl_mem.runtime.lease import Lease, Origin, SleepState, Span, lend
 from dnnl_mem.runtime.queue import Queue
 
 # Every engine's pins and IPC imports: borrowed memory whose end is our own doing.
@@ -61,16 +61,14 @@ class Addresses:
         """Lease someone else's memory. `give_back` is called once the lease and all work on it have ended.
 
         `tensor` is what the user gave for the memory, and `lender` what its framework did. `base` is a lease
-        of ours that it is known to lie in. If a framework divides that, only the owner keeps the loan valid.
+        of ours that it is known to lie in. If a framework divides that, only the owner prevents its reuse.
         """
         origin = Origin(self._context, kind, self.service, False, vouched)
         origin.core, origin.owner, origin.lender = self._core(), owner, lender
         lease = lend(origin, address, nbytes)
-        if base is not None and base.origin.sleep is not ALWAYS_AWAKE:
-            origin.sleep = base.origin.sleep
-            base = None if base.block.suballocated else base
         if base is not None:
-            origin.base, origin.owner = base, (owner, base)
+            origin.sleep, origin.owner = base.origin.sleep, (owner, base)
+            origin.base = base = None if base.block.suballocated else base
         if (held := None if tensor is None else owners.hold(tensor, address, nbytes, kind)) is not None:
             # That is enough. A capsule would hide its tensor from the collector, and the tensor may keep us.
             origin.lender = held

@@ -16,9 +16,9 @@ from __future__ import annotations
 
 import contextlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from operator import call, itemgetter
+from operator import index, itemgetter
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from dnnl_mem.pool.pool_heap import PoolHeap
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.pool.state import PoolState
 from dnnl_mem.runtime import access
-from dnnl_mem.runtime.lease import Block, Lease, Saved
+from dnnl_mem.runtime.lease import Block, Lease, Ranges, Saved
 from dnnl_mem.transfer.cutter import cut
 from dnnl_mem.transfer.ends import DeviceEnd, End, HostEnd
 
@@ -236,15 +236,41 @@ def _move(core: Core, pool: PoolState, direction: Direction) -> None:
 def _make_room(pool: PoolState, keep: bool) -> None:
     """Allocate the host memory for the pieces that are to be saved of each live block."""
     # Many blocks may share one function, and it may be slow.
-    ask = cache(call)
-    for block in [lease.block for lease in _leases(pool)]:
+    ask = cache(_ask)
+    for block, functions in [(lease.block, getattr(lease, "always_kept", ())) for lease in _leases(pool)]:
         block.saved = ()
-        if block.always_kept is not None and not keep:
-            block.saved = tuple(_new_piece(*each) for each in _within(block, ask(block.always_kept)))
+        if not keep:
+            wanted = _merged(each for ranges in functions for each in _within(block, ask(ranges)))
+            block.saved = tuple(_new_piece(*each) for each in wanted)
     for group in _neighbours([lease.block for lease in _paged_leases(pool)] if keep else []):
         piece = _new_piece(group[0].address, group[-1].address + group[-1].nbytes)
         for block in group:
             block.saved = (piece,)
+
+
+def _ask(ranges: Ranges) -> list[tuple[int, int]]:
+    given = ranges()
+    try:
+        pairs = [(index(start), index(end)) for start, end in given]
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"a function given to keep_during_sleep must give pairs of addresses: {error}"
+        ) from None
+    if any(end < start for start, end in pairs):
+        raise InvalidArgumentError(
+            "a function given to keep_during_sleep gave an end before its start; give addresses, not sizes"
+        )
+    return _merged(pairs)
+
+
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(ranges):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif start < end:
+            merged.append((start, end))
+    return merged
 
 
 def _new_piece(start: int, end: int) -> Saved:

@@ -38,6 +38,8 @@ MEMORY = memoryview(_SPACE).cast("B")
 """The whole address space, indexed by address. Never slice it; see `bytes_at`."""
 WORDS = MEMORY.cast("Q")
 """The same in 8-byte words, indexed by an eighth of the address."""
+# NumPy would take a buffer at the null address for none, and allocate.
+_FROM_ONE = type(_SPACE).from_address(1)
 
 
 class Carrier:
@@ -76,6 +78,11 @@ def array_at(
     carrier.owner = owner
     carrier.__array_interface__ = interface(address, dtype, shape, strides, read_only)
     return np.asarray(carrier)
+
+
+def elements_at(address: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """`array_at` in half the time, for an array that keeps nothing alive."""
+    return np.ndarray(shape, dtype, _FROM_ONE, address - 1, strides)  # type: ignore[arg-type]
 
 
 def bytes_at(address: int, nbytes: int) -> memoryview:

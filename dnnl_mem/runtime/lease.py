@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from dnnl_mem.drivers.base import Kind
@@ -43,13 +43,16 @@ class Saved(NamedTuple):
     owner: object
 
 
+Ranges = Callable[[], Iterable[tuple[int, int]]]
+"""Gives pairs of a start and an end address."""
+
+
 class Block:
     """A range of memory, and what is noted about it for the length of one lease."""
 
     __slots__ = (
         "__weakref__",
         "address",
-        "always_kept",
         "guests",
         "max_nbytes",
         "nbytes",
@@ -84,8 +87,6 @@ class Block:
         self.tag: str | None = None
         self.site: str | None = None
         self.saved: tuple[Saved, ...] = ()
-        # Gives the addresses that even a discarding sleep saves: starts and ends, in order, with no overlap.
-        self.always_kept: Callable[[], list[tuple[int, int]]] | None = None
         # A framework's allocator divides it. Only a tensor keeps a part from being reused, so an address in
         # it is borrowed from that tensor, never aliased.
         self.suballocated = False
@@ -189,8 +190,10 @@ class Origin:
 class Lease:
     """One use of a block, until the last reference dies. It has no `__init__`, to be quick to make."""
 
-    __slots__ = ("__weakref__", "block", "origin")
+    __slots__ = ("__weakref__", "always_kept", "block", "origin")
 
+    always_kept: tuple[Ranges, ...]
+    """Set only if even a discarding sleep saves some of it. Here, the collector sees what they refer to."""
     block: Block
     origin: Origin
 

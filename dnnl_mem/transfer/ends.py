@@ -128,8 +128,8 @@ class HostEnd(End):
         return partial(self._copy, box, image, False)
 
     def _copy(self, box: Box, image: Image, filling: bool, buffer: int) -> None:
-        ours = host.array_at(box.address, self.dtype, box.shape, box.strides)
-        theirs = host.array_at(buffer + image.shift, image.dtype, box.shape, image.strides)
+        ours = host.elements_at(box.address, self.dtype, box.shape, box.strides)
+        theirs = host.elements_at(buffer + image.shift, image.dtype, box.shape, image.strides)
         if not filling:
             np.copyto(ours, theirs)
         elif ours.ndim > 1 and abs(box.strides[-1]) > abs(box.strides[-2]) and box.shape[-2] >= _STRIP_ROWS:

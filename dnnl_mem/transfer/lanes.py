@@ -117,7 +117,7 @@ class Lanes:
         return chunk is not None
 
     def _free_lane(self) -> _Lane | None:
-        most = len(self._todo) if self._contended else _LANES_PER_WORKER * max(1, self._width)
+        most = len(self._todo) if self._contended else _LANES_PER_WORKER * (self._width or 1)
         if len(self._lanes) - len(self._idle) >= most:
             return None
         if self._idle:
@@ -202,7 +202,7 @@ class Lanes:
         return bool(share)
 
     def _send(self, lane: _Lane, move: Callable[[_Lane], bool]) -> None:
-        number = lane.number if self._contended else lane.number % max(1, self._width)
+        number = lane.number if self._contended else lane.number % (self._width or 1)
         if self._width and number >= len(self._workers):
             self._workers += itertools.islice(self._senders, 1)
         send = self._workers[number % len(self._workers)] if self._workers else operator.call

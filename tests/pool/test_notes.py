@@ -51,3 +51,14 @@ def test_a_part_of_suballocated_memory_is_kept_by_its_tensor(sim_engine):
     assert watch() is not None
     del view
     assert watch() is None
+
+
+@pytest.mark.parametrize("kind", ["device", "host"])
+def test_a_wrapped_part_of_suballocated_memory_keeps_the_whole_from_being_freed(sim_engine, kind):
+    segment = sim_engine.allocate(KIB, kind)
+    sim_engine.service_stream.fill(segment, 7)
+    segment.give_to_allocator()
+    part = sim_engine.wrap(segment.data_handle, 64)
+    del segment
+    sim_engine.trim()
+    assert_holds(part, 7)

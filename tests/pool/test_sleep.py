@@ -262,6 +262,60 @@ def test_a_wake_that_fails_after_a_discarding_sleep_loses_nothing(open_sim, call
     assert_holds(second, noise(KIB))
 
 
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [[(500, 600), (10, 20)]],
+        [[(10, 20), (500, 580), (550, 600), (560, 570), (700, 700)]],
+        [[(10, 20), (500, 560)], [(540, 600)]],
+    ],
+    ids=["unsorted", "overlapping", "two calls"],
+)
+@pytest.mark.parametrize("integer", [int, np.uint64])
+def test_all_that_is_asked_for_is_kept_however_it_is_given(open_sim, calls, integer):
+    _, engine = open_sim()
+    pool, expected = dm.Pool(engine, zero_init=True), np.zeros(KIB, np.uint8)
+    storage = store(engine, noise(KIB), pool=pool)
+    at = storage.data_handle
+    for parts in calls:
+        storage.keep_during_sleep(lambda parts=parts: ((integer(at + a), integer(at + b)) for a, b in parts))
+    pool.sleep(keep=False)
+    pool.wake()
+    expected[10:20], expected[500:600] = noise(KIB)[10:20], noise(KIB)[500:600]
+    assert_holds(storage, expected)
+
+
+@pytest.mark.parametrize("given", [None, (1, 2), [(1, 2, 3)], [(1.0, 2.0)], [(4096, 10)]], ids=str)
+def test_bad_ranges_are_named_and_leave_the_pool_awake_and_whole(open_sim, given):
+    _, engine = open_sim()
+    storage = store(engine, noise(KIB))
+    storage.keep_during_sleep(lambda: given)
+    with pytest.raises((TypeError, dm.InvalidArgumentError), match="keep_during_sleep"):
+        engine.default_pool.sleep(keep=False)
+    assert_holds(storage, noise(KIB))
+
+
+def test_ranges_that_refer_to_their_storage_do_not_leak_it(open_sim):
+    _, engine = open_sim()
+
+    def allocate():
+        storage = engine.allocate(KIB)
+        storage.keep_during_sleep(lambda: [(storage.data_handle, storage.data_handle + 10)])
+
+    allocate()
+    gc.collect()
+    engine.trim()
+    assert engine.default_pool.stats().reserved == 0
+
+
+def test_borrowed_memory_cannot_be_kept_or_given_away(sim_engine):
+    storage = sim_engine.pin(np.ones(KIB, np.uint8))
+    with pytest.raises(dm.InvalidArgumentError, match="not borrowed"):
+        storage.keep_during_sleep(list)
+    with pytest.raises(dm.InvalidArgumentError, match="not borrowed"):
+        storage.give_to_allocator()
+
+
 def test_the_next_user_of_a_block_does_not_inherit_what_was_always_kept(open_sim):
     device, engine = open_sim()
     storage = engine.allocate(KIB)
