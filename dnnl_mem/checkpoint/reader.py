@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TypeVarTuple
 
 from dnnl_mem import _os
+from dnnl_mem._interrupts import pipe
 from dnnl_mem.checkpoint.descriptors import closer, is_spare, open_into, through_proc
 from dnnl_mem.checkpoint.faults import DOWNLOAD, Fault, blame, cannot_load
 from dnnl_mem.checkpoint.page_cache import SECTOR, PageCache, is_streamed
@@ -43,7 +44,7 @@ class _Held:
     def __init__(self) -> None:
         self.opened: list[int] = []
         self.cache: PageCache | None = None
-        self.direct: _Held | None = None
+        self.direct: int | None = None
         """The same file, opened with `O_DIRECT`. That flag applies to every read of a descriptor."""
         self.__del__ = closer(self.opened)
 
@@ -58,12 +59,13 @@ class _Held:
         """Read from a sector's start, into whole sectors. Return whether all `nbytes` came."""
         try:
             if (direct := self.direct) is None:
-                direct, flags = _Held(), os.O_RDONLY | os.O_DIRECT
-                direct.descriptor = open_into(direct.opened, through_proc(self.descriptor), flags)
-                self.direct = direct if is_spare(direct.descriptor) else None
-            return (
-                os.preadv(direct.descriptor, [bytes_at(address, nbytes + -nbytes % SECTOR)], offset) >= nbytes
-            )
+                brief = _Held()
+                direct = open_into(brief.opened, through_proc(self.descriptor), os.O_RDONLY | os.O_DIRECT)
+                if is_spare(direct) and self.direct is None:
+                    # With no GIL, an object that a worker has made may live until that worker next runs.
+                    pipe(0, brief.opened.pop, self.opened.append)
+                    self.direct = direct
+            return os.preadv(direct, [bytes_at(address, nbytes + -nbytes % SECTOR)], offset) >= nbytes
         except OSError:
             # File systems refuse at the open or at the read, and so does some drivers' pinned memory.
             return False

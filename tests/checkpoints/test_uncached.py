@@ -139,6 +139,13 @@ def test_truncation_is_an_error_on_every_way_of_reading(sim, file, key):
         assert live_bytes(engine) == 0
 
 
+def test_closing_a_file_closes_what_an_idle_worker_opened_for_it(sim_engine, tmp_path):
+    path = save({"w": filled(16 * MIB)}, tmp_path / "w.safetensors")
+    with dm.open_safetensors(path) as checkpoint, uncached():
+        sim_engine.load_safetensors(checkpoint)
+    assert os.path.realpath(path) not in map(os.path.realpath, os.scandir("/proc/self/fd"))
+
+
 def test_one_processor_still_keeps_several_reads_waiting_for_the_disk(sim_engine, tmp_path, monkeypatch):
     path, threads, preadv = save({"w": filled(16 * MIB)}, tmp_path / "w.safetensors"), set(), os.preadv
     with dm.open_safetensors(path) as checkpoint, uncached():
