@@ -235,6 +235,8 @@ class Heap:
     def _collect_when_dropped(self, only: Cache | None) -> None:
         for block, cache in self.all_blocks():
             if (only is None or cache is only) and (lease := block.watch()) is not None:
+                # With no GIL the old weak reference may live on, and return the block a second time.
+                block.mark_noted()
                 block.on_drop = self._on_drop_collect(block, cache)
                 block.watch = ref(lease, block.on_drop)
 
@@ -271,6 +273,9 @@ class Heap:
         is_primary = cache is self._reuse.primary
         try:
             for block, _ in cache.pop_returned:
+                if block.on_drop is None:
+                    # It has been freed already; see `_collect_when_dropped`.
+                    continue
                 if not (is_primary and block.reusable_for) or block.guests is not None:
                     self._parked[block] = cache
                     is_unused = block.guests is None and block.undeclared is None

@@ -516,6 +516,20 @@ def test_a_save_or_load_that_has_begun_runs_to_its_end(open_sim, tmp_path, name)
             assert_same(np.asarray(saved[key]), arrays[key])
 
 
+def test_a_block_that_is_returned_twice_is_freed_once(open_sim):
+    """A sleep replaces a block's weak reference. With no GIL, the old one may live on and call back too."""
+    _, engine = open_sim()
+    storage, other = (store(engine, noise(KIB)) for _ in range(2))
+    old = storage._span[0].block.watch
+    engine.default_pool.sleep()
+    del storage
+    engine.default_pool.wake()
+    assert old() is None
+    engine.trim()
+    assert engine.default_pool.stats().requested == KIB
+    assert_holds(other, noise(KIB))
+
+
 def resident(address, nbytes):
     """The bytes of a range of whole pages that the system has memory behind."""
     pages = (ctypes.c_ubyte * (nbytes // os.sysconf("SC_PAGESIZE")))()
