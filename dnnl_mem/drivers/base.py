@@ -108,6 +108,8 @@ class DeviceInfo:
     abilities: frozenset[str]
     """Any of `"virtual_memory"`, `"host_registration"`, `"ipc"`, `"row_kernel"`, `"strided_kernel"`,
     `"copy_2d"` and `"capture"`."""
+    integrated: bool = False
+    """Whether the device's memory is the host's, as it is for a laptop's GPU and for the CPU."""
 
 
 class NativeHandles(NamedTuple):
@@ -134,6 +136,8 @@ class Traits(NamedTuple):
     """The pattern lengths that `Driver.fill` takes."""
     prefers_virtual_memory: bool = False
     """Pools use `Driver.virtual_memory` unless told otherwise."""
+    peers_reach_pages: bool = True
+    """Another device may be given addresses of `Driver.virtual_memory`."""
     variable_prefixes: tuple[str, ...] = ()
     """Prefixes of the vendor's own pool variables, in order of precedence."""
     event_domain: Hashable = None
@@ -232,6 +236,9 @@ class Driver(ABC):
     def can_reach(self, other: Driver) -> bool:
         """Whether `copy` accepts the device addresses of `other`, enabling that if need be."""
         return False
+
+    def stop_reaching(self, other: Driver) -> None:  # noqa: B027
+        """Disable what `can_reach` enabled, so that other libraries do not come to rely on it."""
 
     def keep_gil(self, calls: Callable[[], _Result]) -> _Result:
         """Run `calls`. Meanwhile short native calls, and a wait's first millisecond, may keep the GIL."""

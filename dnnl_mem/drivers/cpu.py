@@ -252,6 +252,7 @@ def list_devices() -> list[DeviceInfo]:
             page_size=mmap.PAGESIZE,
             kinds=(Kind.HOST,),
             abilities=frozenset({"ipc", "row_kernel", "strided_kernel"}),
+            integrated=True,
         )
     ]
 

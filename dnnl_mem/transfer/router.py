@@ -20,6 +20,7 @@ from typing import Protocol
 
 import numpy as np
 
+from dnnl_mem.drivers import peers
 from dnnl_mem.drivers.base import Direction, Driver, Kind, Walk
 from dnnl_mem.drivers.ghosts import share_bytes
 from dnnl_mem.layout import dtypes, host, walks
@@ -266,12 +267,17 @@ class Router:
         """Copy what the device cannot queue: between two engines, two byte orders, or scattered runs."""
         (to, dst_queue), (source, src_queue) = self._route_of(queue, dst), self._route_of(queue, src)
         plain = all(side.dense and side.lease.origin.kind is Kind.DEVICE for side in (dst, src))
-        far = source if to is self else to
-        if far is not self and plain and dst.dtype == src.dtype and self._driver.can_reach(far._driver):
-            copy = partial(self._driver.copy, queue.handle, dst.address, src.address, dst.nbytes, _ACROSS)
+        if plain and to is not source and dst.dtype == src.dtype:
             access.check_can_wait(queue, "copy between engines")
-            access.submit_and_wait(queue, dst, src, None, copy=copy)
-            return
+            # If our device may not touch the other's memory, that one may still touch ours.
+            ways = [(dst_queue, src), (src_queue, dst)]
+            for carrier, far in ways if to is self else ways[::-1]:
+                driver, owner = carrier.context.driver, far.lease.origin.context.driver
+                if not carrier.is_captured() and peers.may_touch(driver, owner, far.address):
+                    copy = partial(driver.copy, carrier.handle, dst.address, src.address, dst.nbytes, _ACROSS)
+                    first = None if carrier is queue else queue.wait
+                    access.submit_and_wait(carrier, dst, src, None, first, copy)
+                    return
         for each in (dst_queue, src_queue):
             access.check_can_wait(each, "make a copy that has to pass through the host")
         if src.lease.origin.maps_directly and src.rows is None:

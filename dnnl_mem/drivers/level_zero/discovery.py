@@ -194,6 +194,7 @@ def _add_device(
         page_size=_virtual_page_size(ze, context, handle, 1) or _allocation_page_size(ze, context, handle),
         kinds=tuple(kind for kind, flags in capabilities.items() if flags & api.MEMORY_ACCESS_CAP_FLAG_RW),
         abilities=frozenset(ability for ability, present in abilities.items() if present),
+        integrated=integrated,
     )
     computes = (i for i, g in enumerate(groups) if g.flags & api.COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE)
     # An integrated GPU's memory is the host's.

@@ -41,6 +41,8 @@ class LevelZeroDriver(Driver):
             # Other shared memory migrates in the driver's SIGSEGV handler, which faulthandler can displace.
             shared_maps_directly=device.shared_is_coherent,
             fill_widths=fills.widths(device),
+            # The driver imports only one page for a peer, and goes on using that after it is unmapped.
+            peers_reach_pages=False,
             variable_prefixes=settings.PREFIXES,
             event_domain=(BACKEND, self._context.handle),
         )
