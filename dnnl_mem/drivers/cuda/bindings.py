@@ -34,6 +34,7 @@ class Status(enum.IntEnum):
     ILLEGAL_ADDRESS = 700
     LAUNCH_TIMEOUT = 702
     PEER_ACCESS_ALREADY_ENABLED = 704
+    PEER_ACCESS_NOT_ENABLED = 705
     CONTEXT_IS_DESTROYED = 709
     ASSERT = 710
     TOO_MANY_PEERS = 711
@@ -55,6 +56,7 @@ class DeviceAttribute(enum.IntEnum):
 
     MAX_PITCH = 11
     MULTIPROCESSOR_COUNT = 16
+    INTEGRATED = 18
     MANAGED_MEMORY = 83
     CONCURRENT_MANAGED_ACCESS = 89
     CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91
@@ -155,6 +157,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxGetDevice": (_WORD,),
     "cuCtxSynchronize": (),
     "cuCtxEnablePeerAccess": (_WORD, c_uint),
+    "cuCtxDisablePeerAccess": (_WORD,),
     "cuMemGetInfo_v2": (_WORD, _WORD),
     "cuMemAlloc_v2": (_WORD, _WORD),
     "cuMemAllocManaged": (_WORD, _WORD, c_uint),

@@ -110,6 +110,7 @@ def describe_device(device: int) -> DeviceInfo:
         page_size=page_size,
         kinds=(Kind.HOST, Kind.DEVICE, *shared),
         abilities=abilities | {"capture"},
+        integrated=supports(device, DeviceAttribute.INTEGRATED),
     )
 
 

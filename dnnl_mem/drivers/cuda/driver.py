@@ -45,7 +45,7 @@ from dnnl_mem.drivers.cuda.kernels.launches import CudaRowKernel, CudaStridedKer
 from dnnl_mem.drivers.cuda.kernels.module import open_module
 from dnnl_mem.drivers.cuda.pinned import CudaHostRegistration, PinnedMemory, has_registration_in
 from dnnl_mem.drivers.cuda.pointers import locate, pinned_bytes
-from dnnl_mem.drivers.cuda.status import ask, error_for
+from dnnl_mem.drivers.cuda.status import LOST, ask, error_for
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
 from dnnl_mem.drivers.native import poll, removing
 from dnnl_mem.errors import DriverError, InvalidArgumentError, OutOfMemoryError
@@ -102,6 +102,8 @@ class CudaDriver(Driver):
         self._timed_events: set[int] = set()
         self._managed: dict[int, int] = {}
         self._reached: weakref.WeakSet[Driver] = weakref.WeakSet()
+        # CUDA does not count who has enabled access, so we may disable it only where we were the first.
+        self._enabled: weakref.WeakSet[Driver] = weakref.WeakSet()
 
         multiprocessors = read_attribute(context.device, DeviceAttribute.MULTIPROCESSOR_COUNT)
         # The module is opened last, so that no failure leaves it open.
@@ -165,12 +167,31 @@ class CudaDriver(Driver):
         status = self.context.attempt(self._cuda.cuCtxEnablePeerAccess, other.context.handle, 0)
         if status in (Status.PEER_ACCESS_UNSUPPORTED, Status.TOO_MANY_PEERS):
             return False
-        if status not in (0, Status.PEER_ACCESS_ALREADY_ENABLED):
+        if not status:
+            self._enabled.add(other)
+        elif status != Status.PEER_ACCESS_ALREADY_ENABLED:
             raise error_for(self._cuda.cuCtxEnablePeerAccess, status)
-        if other.virtual_memory is not None:
-            other.virtual_memory.admit(device)
+        try:
+            if other.virtual_memory is not None:
+                other.virtual_memory.admit(device)
+        except BaseException:
+            self.stop_reaching(other)
+            raise
         self._reached.add(other)
         return True
+
+    def stop_reaching(self, other: Driver) -> None:
+        if not isinstance(other, CudaDriver) or other.context.device == self.context.device:
+            return
+        self._reached.discard(other)
+        if other.virtual_memory is not None:
+            other.virtual_memory.dismiss(self.context.device)
+        if other in self._enabled:
+            disable = self._cuda.cuCtxDisablePeerAccess
+            status = self.context.attempt(disable, other.context.handle)
+            if status not in (0, Status.PEER_ACCESS_NOT_ENABLED, *LOST):
+                raise error_for(disable, status)
+            self._enabled.discard(other)
 
     def keep_gil(self, calls: Callable[[], _Result]) -> _Result:
         before = this_thread.keeps_gil

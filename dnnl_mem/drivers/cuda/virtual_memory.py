@@ -88,6 +88,10 @@ class CudaVirtualMemory(VirtualMemory):
                 if address in self._mapped:
                     raise
 
+    def dismiss(self, peer: int) -> None:
+        """Let `map` succeed without this device again. Pages stay open, since a framework may use them."""
+        self._devices.discard(peer)
+
     def _create(self, nbytes: int, properties: CUmemAllocationProp) -> int:
         return self._context.ask(c_uint64, self._cuda.cuMemCreate, nbytes, byref(properties), 0)
 

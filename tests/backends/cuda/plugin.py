@@ -19,6 +19,8 @@ def fake_cuda(request):
     fake.fake_fail(b"", 0, 0)
     fake.fake_hold(False)
     fake.fake_lack(0)
+    fake.fake_corrupt_peers(False)
+    fake.fake_integrate(False)
     mode = ctypes.c_int(0)
     fake.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     fake.fake_await_destructors()

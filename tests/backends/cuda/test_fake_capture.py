@@ -18,7 +18,7 @@ UNSAFE = """
     cuMemAlloc_v2 cuMemAllocManaged cuMemAdvise cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemFreeHost
     cuMemHostRegister_v2 cuMemHostUnregister cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease
     cuMemMap cuMemUnmap cuMemSetAccess cuMemExportToShareableHandle cuMemImportFromShareableHandle
-    cuModuleLoadData cuModuleGetFunction cuModuleUnload cuCtxEnablePeerAccess
+    cuModuleLoadData cuModuleGetFunction cuModuleUnload cuCtxEnablePeerAccess cuCtxDisablePeerAccess
 """
 
 

@@ -132,17 +132,19 @@ def test_the_default_stream_is_ours_while_another_device_is_current(bench, peer)
     assert np.array_equal(bench.read(address, 64), data)
 
 
-def test_peers_reach_plain_memory_and_old_and_new_mappings(bench, peer):
+def test_peers_reach_plain_memory_and_old_and_new_mappings(bench, peer, fake_cuda):
     ipc, data = peer.driver.ipc, noise(MIB)
     sources = [peer.allocate(Kind.DEVICE, MIB), ipc.allocate(Kind.DEVICE, ipc.granularity)]
     assert bench.driver.can_reach(peer.driver)
     sources.append(ipc.allocate(Kind.DEVICE, ipc.granularity))
+    direct = fake_cuda.fake_peer_copies()
     for source in sources:
         target = bench.allocate(Kind.DEVICE, MIB)
         peer.write(source, data)
         bench.driver.copy(bench.stream, target, source, MIB, Direction.DEVICE_TO_DEVICE)
         assert np.array_equal(bench.read(target, MIB), data)
         assert bench.driver.query(source).device == "cuda:1"
+    assert fake_cuda.fake_peer_copies() - direct == len(sources)
     for source in sources[1:]:
         ipc.free(source)
     with Bench("cuda:0") as again:

@@ -52,6 +52,7 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ENTER_DEVICE;
     *value = attribute == CU_DEVICE_ATTRIBUTE_MAX_PITCH ? MAX_PITCH : attribute != missing_attribute;
+    if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) *value = integrated;
     return CUDA_SUCCESS;
 }
 
@@ -137,6 +138,15 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxDisablePeerAccess(CUcontext peer) {
+    ENTER_CONTEXT;
+    UNSAFE;
+    REQUIRE(peer->references && peer->device != current->device);
+    REFUSE_IF(!current->peers[peer->device], CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+    current->peers[peer->device] = false;
+    return CUDA_SUCCESS;
+}
+
 /* Allocations, mappings, handles and context references that have not been released. */
 long fake_live(void) { return live; }
 
@@ -163,6 +173,18 @@ void fake_lack(int attribute) { missing_attribute = attribute; }
 
 /* Be a WSL2 driver before R615, which advertises RDMA but gives no access to the pages that ask for it. */
 void fake_break_rdma(int broken) { rdma_broken = broken; }
+
+/* Be a board that reports peer access, and flips a bit of each direct copy between its devices. */
+void fake_corrupt_peers(int corrupt) { peers_corrupt = corrupt; }
+
+/* Direct copies between the devices that have run. One that spans mappings counts once for each. */
+long fake_peer_copies(void) { return peer_copies; }
+
+/* Whether a device's primary context has access to the other device. */
+int fake_has_peer_access(CUdevice device) { return primary[device].peers[!device]; }
+
+/* Say that the devices' memory is the host's. */
+void fake_integrate(int on) { integrated = on; }
 
 /* Let `after` calls of this symbol pass, and fail the next. */
 void fake_fail(const char *call, CUresult status, int after) {

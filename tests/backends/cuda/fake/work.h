@@ -56,13 +56,29 @@ static char *reach(CUcontext context, uint64_t address, uint64_t *size, bool wri
     return region->bytes + offset;
 }
 
+/* CUDA stages a copy of a peer's plain memory that it has no access to. It promises that for nothing else. */
+static CUcontext carrier(CUcontext context, uint64_t address) {
+    Region *region = region_at(address);
+    bool closed = region && region->type == DEVICE && region->device != context->device && !context->peers[region->device];
+    return closed ? &primary[region->device] : context;
+}
+
+static bool is_direct_between_devices(CUcontext context, uint64_t dst, uint64_t src) {
+    Region *to = region_at(dst), *from = region_at(src);
+    return to && from && to->type & (DEVICE | MAPPED) && from->type & (DEVICE | MAPPED) && to->device != from->device &&
+           carrier(context, dst) == context && carrier(context, src) == context;
+}
+
 /* A side that is `pageable` is the host's own pointer. */
 static bool move(CUcontext context, uint64_t dst, bool dst_pageable, uint64_t src, bool src_pageable, uint64_t size) {
     for (uint64_t step; (step = size); dst += step, src += step, size -= step) {
-        char *to = dst_pageable ? (char *)dst : reach(context, dst, &step, true);
-        char *from = src_pageable ? (char *)src : reach(context, src, &step, false);
+        char *to = dst_pageable ? (char *)dst : reach(carrier(context, dst), dst, &step, true);
+        char *from = src_pageable ? (char *)src : reach(carrier(context, src), src, &step, false);
         if (!to || !from) return false;
         memmove(to, from, step);
+        if (!is_direct_between_devices(context, dst, src)) continue;
+        peer_copies++;
+        to[step / 2] ^= peers_corrupt;
     }
     return true;
 }
