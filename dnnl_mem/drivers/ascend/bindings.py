@@ -16,6 +16,10 @@ RT_MEM_ATTACH_GLOBAL = 1
 HBM_MEM = 1
 DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE = 301
 
+# The run modes say where this program runs.
+DEVICE = 0
+HOST = 1
+
 MEM_LOCATION_TYPE_HOST = 0
 MEM_LOCATION_TYPE_DEVICE = 1
 MEM_LOCATION_TYPE_MANAGED = 3
@@ -120,6 +124,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclGetRecentErrMsg": (),
     "aclrtGetSocName": (),
     "aclrtGetVersion": (_INT_OUT, _INT_OUT, _INT_OUT),
+    "aclrtGetRunMode": (_INT_OUT,),
     "aclrtGetDeviceCount": (POINTER(c_uint32),),
     "aclrtGetDeviceInfo": (c_uint32, c_int32, POINTER(c_int64)),
     "aclrtSetDevice": (c_int32,),
@@ -128,6 +133,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclrtSynchronizeDevice": (),
     "aclrtDeviceCanAccessPeer": (_INT_OUT, c_int32, c_int32),
     "aclrtDeviceEnablePeerAccess": (c_int32, c_uint32),
+    "aclrtDeviceDisablePeerAccess": (c_int32,),
     "aclrtGetCurrentContext": (_OUT,),
     "aclrtSetCurrentContext": (c_void_p,),
     "aclrtGetMemInfo": (c_int32, _SIZE_OUT, _SIZE_OUT),
@@ -159,6 +165,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclrtMemcpyAsync": (*_COPY, c_void_p),
     "aclrtMemcpy2d": _COPY_2D,
     "aclrtMemcpy2dAsync": (*_COPY_2D, c_void_p),
+    "aclrtMemset": (c_void_p, c_size_t, c_int32, c_size_t),
     "aclrtMemsetAsync": (c_void_p, c_size_t, c_int32, c_size_t, c_void_p),
     "aclrtPointerGetAttributes": (c_void_p, POINTER(PtrAttributes)),
     "aclrtMemGetAddressRange": (c_void_p, _OUT, _SIZE_OUT),

@@ -5,6 +5,8 @@
 - It has no rule on alignment, unlike `aclrtMemcpyAsync`, so it also queues unaligned contiguous copies.
 - Only pinned host memory is queued. For pageable memory we wait, and call `aclrtMemcpy2d`.
 - The runtime has no two-dimensional path for managed memory. For that we wait, and the host moves the runs.
+- Between PCIe peers it queues a task with an empty descriptor, and no call tells how two devices are joined.
+  So it never gets another device's memory. For that we wait too, and the runs go by way of the host.
 """
 
 from __future__ import annotations
@@ -101,13 +103,16 @@ class AscendCopy2d(Copy2d):
     ) -> None:
         rectangle = Rectangle(dst, dst_pitch, src, src_pitch, run, count)
         dst_managed, src_managed = self._memory.is_managed(dst), self._memory.is_managed(src)
-        if dst_managed or src_managed:
+        elsewhere = self._memory.other_devices(dst, src, direction)
+        if dst_managed or src_managed or (elsewhere and direction is ACROSS):
             self._waiter.wait_for_stream(stream, None)
             self._copy_through_buffer(
                 rectangle, dst_managed or direction is DOWN, src_managed or direction is UP
             )
             return
-        queueable = direction is ACROSS or self._memory.is_pinned(*rectangle.host_range(direction))
+        queueable = not elsewhere and (
+            direction is ACROSS or self._memory.is_pinned(*rectangle.host_range(direction))
+        )
         for tile in rectangle.tiles():
             if not (queueable and self._queue(stream, tile, direction)):
                 self._waiter.wait_for_stream(stream, None)

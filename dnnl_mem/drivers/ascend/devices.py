@@ -68,6 +68,7 @@ def describe(acl: Library, index: int) -> DeviceInfo:
         page_size=None,
         kinds=(Kind.HOST, Kind.DEVICE, Kind.SHARED) if "managed" in features else (Kind.HOST, Kind.DEVICE),
         abilities=frozenset(features - {"managed"}),
+        integrated=_runs_on_board(acl),
     )
 
 
@@ -89,6 +90,11 @@ def _version(acl: Library) -> str:
     if not acl.has("aclrtGetVersion") or acl.aclrtGetVersion(*parts):
         return "unknown"
     return "AscendCL " + ".".join(str(part.value) for part in parts)
+
+
+def _runs_on_board(acl: Library) -> bool:
+    mode = ctypes.c_int32(bindings.HOST)
+    return acl.has("aclrtGetRunMode") and not acl.aclrtGetRunMode(mode) and mode.value == bindings.DEVICE
 
 
 def _total_memory(acl: Library, index: int) -> int | None:

@@ -3,6 +3,8 @@
 - A queued copy needs a device side, and its host side must be pinned. `aclrtMemcpyAsync` also needs both
   addresses on 64 bytes. Some releases accept anything else and fail later, so an unaligned copy goes by the
   two-dimensional call where that works, and every other copy waits for its stream and is done at once.
+- A stream is given another device's memory only for an aligned copy between that and its own, with peer
+  access. All else on such memory waits and goes by the blocking calls, which find the device by the address.
 - `aclrtMemcpy` and the frees wait for no stream.
 - A release that the runtime refuses leaves our tables as they were, so that it can be repeated.
 """
@@ -10,12 +12,11 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections.abc import Callable, Mapping
 
 import attrs
 
-from dnnl_mem.drivers.ascend import bindings, devices
+from dnnl_mem.drivers.ascend import bindings, devices, links
 from dnnl_mem.drivers.ascend.bindings import Status
 from dnnl_mem.drivers.ascend.copy_2d import BUFFER_BYTES, COPY_KINDS, AscendCopy2d
 from dnnl_mem.drivers.ascend.ipc import AscendIpc
@@ -57,7 +58,6 @@ class AscendDriver(Driver):
     def __init__(self, context: AscendContext) -> None:
         self._context = context
         self._memory = memory = Memory(context)
-        self._peers: weakref.WeakKeyDictionary[Driver, bool] = weakref.WeakKeyDictionary()
         self._waiter = Waiter(context)
 
         listed = devices.describe(context.acl, context.index)
@@ -117,21 +117,12 @@ class AscendDriver(Driver):
             return False
         if other.traits.identity == self.traits.identity:
             return True
-        if other not in self._peers:
-            # Access is one-way, and a copy may go in either direction.
-            self._peers[other] = other._peers[self] = self._enable_peer(other) and other._enable_peer(self)
-        return self._peers[other]
-
-    def _enable_peer(self, other: AscendDriver) -> bool:
         # The inference chips can reach only a peer's P2P memory, and we may be asked to copy any type.
-        if self.info.product.startswith("Ascend310"):
-            return False
-        context, peer, possible = self._context, other._context.index, ctypes.c_int32()
-        return (
-            context.attempt("aclrtDeviceCanAccessPeer", possible, context.index, peer)
-            and possible.value == 1
-            and context.attempt("aclrtDeviceEnablePeerAccess", peer, 0)
-        )
+        return not self.info.product.startswith("Ascend310") and links.link(self._context, other._context)
+
+    def stop_reaching(self, other: Driver) -> None:
+        if isinstance(other, AscendDriver):
+            links.unlink(self._context, other._context)
 
     def create_stream(self, priority: Priority = Priority.NORMAL) -> int:
         if priority is Priority.LOW:
@@ -174,28 +165,37 @@ class AscendDriver(Driver):
             ctypes.memmove(dst, src, nbytes)
             return
         host = src if direction is Direction.HOST_TO_DEVICE else dst
-        kind = COPY_KINDS[direction]
-        if direction is Direction.DEVICE_TO_DEVICE or self._memory.is_pinned(host, nbytes):
+        kind, across = COPY_KINDS[direction], direction is Direction.DEVICE_TO_DEVICE
+        elsewhere = self._memory.other_devices(dst, src, direction)
+        with_peer = across and len(elsewhere) == 1 and links.is_linked(self._context, elsewhere[0])
+        if (with_peer or not elsewhere) and (across or self._memory.is_pinned(host, nbytes)):
             if not (dst | src) % ALIGNMENT:
                 self._context.call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
                 return
-            if self.copy_2d and self.copy_2d.copy_contiguous(stream, dst, src, nbytes, direction):
+            copy_2d = None if with_peer else self.copy_2d
+            if copy_2d and copy_2d.copy_contiguous(stream, dst, src, nbytes, direction):
                 return
         self.synchronize(stream, None)
-        self._copy_now(dst, src, nbytes, kind)
+        if across and elsewhere and not with_peer:
+            self._copy_through_host(dst, src, nbytes)
+        else:
+            self._copy_now(dst, src, nbytes, kind)
 
     def _copy_now(self, dst: int, src: int, nbytes: int, kind: int) -> None:
         status = self._context.status("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
         if status in _REFUSED_COPY and kind == bindings.MEMCPY_DEVICE_TO_DEVICE:
-            # Some drivers copy within the device only on a stream, so go by way of the host.
-            buffer = ctypes.create_string_buffer(min(nbytes, BUFFER_BYTES))
-            host = ctypes.addressof(buffer)
-            for offset in range(0, nbytes, len(buffer)):
-                count = min(len(buffer), nbytes - offset)
-                self._copy_now(host, src + offset, count, bindings.MEMCPY_DEVICE_TO_HOST)
-                self._copy_now(dst + offset, host, count, bindings.MEMCPY_HOST_TO_DEVICE)
+            # Some drivers copy within the device only on a stream.
+            self._copy_through_host(dst, src, nbytes)
         elif status:
             raise self._context.error("aclrtMemcpy", status)
+
+    def _copy_through_host(self, dst: int, src: int, nbytes: int) -> None:
+        buffer = ctypes.create_string_buffer(min(nbytes, BUFFER_BYTES))
+        host = ctypes.addressof(buffer)
+        for offset in range(0, nbytes, len(buffer)):
+            count = min(len(buffer), nbytes - offset)
+            self._copy_now(host, src + offset, count, bindings.MEMCPY_DEVICE_TO_HOST)
+            self._copy_now(dst + offset, host, count, bindings.MEMCPY_HOST_TO_DEVICE)
 
     def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
         (value,) = pattern
@@ -203,6 +203,9 @@ class AscendDriver(Driver):
             # aclrtMemsetAsync fills host memory at once, before the stream's earlier work has run.
             self.synchronize(stream, None)
             ctypes.memset(address, value, nbytes)
+        elif self._memory.other_device(address):
+            self.synchronize(stream, None)
+            self._context.call("aclrtMemset", address, nbytes, value, nbytes)
         else:
             self._context.call("aclrtMemsetAsync", address, nbytes, value, nbytes, stream)
 
@@ -248,4 +251,5 @@ class AscendDriver(Driver):
         self._waiter.release(event)
 
     def close(self) -> None:
+        links.forget(self._context)
         self._context.close()

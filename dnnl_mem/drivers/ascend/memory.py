@@ -13,7 +13,7 @@ import mmap
 from dnnl_mem.drivers.ascend import bindings
 from dnnl_mem.drivers.ascend.options import DEVICE_ALLOCATOR, HOST_ALLOCATOR, Options
 from dnnl_mem.drivers.ascend.runtime import AscendContext
-from dnnl_mem.drivers.base import Allocation, Kind
+from dnnl_mem.drivers.base import Allocation, Direction, Kind
 from dnnl_mem.drivers.host_memory import map_anonymous
 from dnnl_mem.drivers.ranges import AddressRange, RangeTable
 from dnnl_mem.errors import UnsupportedError
@@ -164,6 +164,18 @@ class Memory:
     def is_managed(self, address: int) -> bool:
         """Whether this address is known to lie in managed memory."""
         return self._query_for_copy(address).kind is Kind.SHARED
+
+    def other_device(self, address: int) -> str | None:
+        """The name of the device that has this device address, if that is known not to be ours."""
+        device = (allocations.find(address) or self._locate(address)).device
+        return None if device == self._context.device_name else device
+
+    def other_devices(self, dst: int, src: int, direction: Direction) -> list[str]:
+        """`other_device` of each side of a copy that has one."""
+        sides = [dst] if direction is Direction.HOST_TO_DEVICE else [src]
+        if direction is Direction.DEVICE_TO_DEVICE:
+            sides.append(dst)
+        return list(filter(None, map(self.other_device, sides)))
 
     def _query_for_copy(self, address: int) -> Allocation:
         return (_look_up(address) or _UNKNOWN) if self._refused else self.query(address)

@@ -17,6 +17,7 @@ def fake_ascend(request):
     # Messages pile up until someone fetches them, and an earlier test's would crowd out this one's.
     fake.acl.aclGetRecentErrMsg()
     yield fake
+    fake.acl.fake_corrupt_peers(False)
     assert fake.take_violations() == 0, "the fake runtime was misused; its stderr says how"
     if request.node.stash.get(PASSED, False) and fake.live() != before:
         request.node.funcargs.clear()

@@ -57,6 +57,20 @@ def test_listing_describes_devices_without_starting_them(fake_ascend):
 
 
 @recent
+def test_a_device_is_integrated_if_the_program_runs_on_its_board(fake_ascend, monkeypatch):
+    started = fake_ascend.calls("aclrtSetDevice")
+    assert not ascend.list_devices()[0].integrated
+    monkeypatch.setenv("FAKE_ASCEND_ON_BOARD", "1")
+    assert ascend.list_devices()[0].integrated
+    assert fake_ascend.calls("aclrtSetDevice") == started
+
+
+@odd
+def test_a_device_is_discrete_unless_the_runtime_says_otherwise():
+    assert not ascend.list_devices()[0].integrated
+
+
+@recent
 @pytest.mark.parametrize(
     ("chip", "shared", "abilities"),
     [

@@ -61,6 +61,16 @@ class Fake:
         return c_long.in_dll(self.acl, "fake_timeouts").value
 
     @property
+    def peer_copies(self):
+        """How many direct copies between the devices have run."""
+        return c_long.in_dll(self.acl, "fake_peer_copies").value
+
+    @property
+    def peer_access(self):
+        """For each device, how many times its access to the other stands enabled."""
+        return [self.acl.fake_peer_access(device) for device in (0, 1)]
+
+    @property
     def request(self):
         """The latest allocator call: its name, size, policy and module id, each -1 if absent."""
         request = Request.in_dll(self.acl, "fake_request")

@@ -71,6 +71,12 @@ int aclrtGetVersion(int32_t *major, int32_t *minor, int32_t *patch) {
     return ODD ? NOT_SUPPORTED : 0;
 }
 
+int aclrtGetRunMode(int32_t *mode) {
+    ENTER(NOTHING);
+    if (!ODD) *mode = !getenv("FAKE_ASCEND_ON_BOARD");
+    return 0;
+}
+
 int aclrtGetDeviceCount(uint32_t *count) {
     ENTER(RUNTIME);
     *count = DEVICES;
@@ -163,10 +169,19 @@ int aclrtDeviceCanAccessPeer(int32_t *out, int32_t device, int32_t peer) {
     return 0;
 }
 
+/* The kernel driver counts these calls for each process and direction. */
 int aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags) {
     ENTER(CONTEXT);
     REQUIRE(peer == !current->device && !flags, PARAM_INVALID, "not a peer of the current device");
-    peer_enabled[current->device] = 1;
+    if (refuses_peer[current->device]) return refuses_peer[current->device] = 0, fail(DRIVER_ERROR, "too many peers");
+    peer_enabled[current->device]++;
+    return 0;
+}
+
+int aclrtDeviceDisablePeerAccess(int32_t peer) {
+    ENTER(CONTEXT);
+    REQUIRE(peer == !current->device && peer_enabled[current->device], DRIVER_ERROR, "access was not enabled");
+    peer_enabled[current->device]--;
     return 0;
 }
 
@@ -198,6 +213,14 @@ void fake_hold(Stream *handle, int held) {
     LOCKED;
     (handle ? handle : find_stream(NULL))->held = held;
 }
+
+/* Be a board that reports peer access, and flips a bit of each direct copy between its devices. */
+void fake_corrupt_peers(int corrupt) { peers_corrupt = corrupt; }
+
+/* The device refuses the next call that enables its peer access. */
+void fake_refuse_peer(int device) { refuses_peer[device] = 1; }
+
+int fake_peer_access(int device) { return peer_enabled[device]; }
 
 void fake_lose_device(int device) {
     LOCKED;

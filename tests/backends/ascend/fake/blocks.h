@@ -45,6 +45,16 @@ static char *bytes_at(const void *address) {
     return block ? block->bytes + ((char *)address - block->address) : (char *)address;
 }
 
+static int is_between_devices(const void *dst, const void *src) {
+    Block *to = overlapping(dst, 1), *from = overlapping(src, 1);
+    return on_device(to) && on_device(from) && to->device != from->device;
+}
+
+static int is_elsewhere(const void *address) {
+    Block *block = overlapping(address, 1);
+    return on_device(block) && block->device != current->device;
+}
+
 static char *reserve(size_t size, int protection) {
     char *mapping = mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return mapping == MAP_FAILED ? NULL : mapping;

@@ -40,6 +40,8 @@ int aclrtMemcpy2dAsync(char *dst, size_t dst_pitch, char *src, size_t src_pitch,
     if (OLD && !handle) return fail(PARAM_INVALID, "no default stream before CANN 9.0");
     OWN_STREAM(handle);
     TRY(check_runs(RUNS, height, kind));
+    /* Between PCIe peers, the runtime reports success and queues a task whose descriptor it never fills in. */
+    REQUIRE(!is_elsewhere(dst) && !is_elsewhere(src), PARAM_INVALID, "queued runs of another device's memory");
     if (kind != 3) {
         char *host = kind == 1 ? src : dst;
         size_t span = (height - 1) * (kind == 1 ? src_pitch : dst_pitch) + width;

@@ -99,7 +99,6 @@ static int check_side(const void *address, size_t size, int is_device, int with_
     REQUIRE(on_device(block) && containing(address, size), PARAM_INVALID, "not within one device allocation");
     if (block->device == current->device) return 0;
     REQUIRE(block->place != IMPORTED || !with_host, PARAM_INVALID, "a host copy of another device's export");
-    REQUIRE(peer_enabled[current->device], PARAM_INVALID, "another device's memory, without peer access");
     return 0;
 }
 
@@ -107,17 +106,19 @@ static int check_copy(char *dst, size_t capacity, const char *src, size_t size, 
     REQUIRE((unsigned)kind <= 3, INVALID_PARAM, "a copy that does not name its direction");
     REQUIRE(size <= capacity, PARAM_INVALID, "a copy larger than its destination");
     REQUIRE(dst + size <= src || src + size <= dst, PARAM_INVALID, "an overlapping copy");
+    REQUIRE(!is_between_devices(dst, src) || (peer_enabled[0] && peer_enabled[1]), PARAM_INVALID,
+            "a copy between devices, without peer access both ways");
     TRY(check_side(dst, size, kind & 1, kind != 3));
     return check_side(src, size, kind & 2, kind != 3);
 }
 
-/* Waits for no stream. */
+/* Waits for no stream, and finds the devices by the addresses. */
 int aclrtMemcpy(void *dst, size_t capacity, const void *src, size_t size, int kind) {
     ENTER(CONTEXT);
     REQUIRE(size, PARAM_INVALID, "an empty copy, which older releases may refuse");
     TRY(check_copy(dst, capacity, src, size, kind));
     if (ODD && kind == 3) return PARAM_INVALID;
-    memcpy(bytes_at(dst), bytes_at(src), size);
+    copy_runs(&(Task){COPY, dst, (char *)src, size});
     return 0;
 }
 
@@ -127,9 +128,20 @@ int aclrtMemcpyAsync(void *dst, size_t capacity, const void *src, size_t size, i
     REQUIRE(size, PARAM_INVALID, "an empty copy, which older releases may refuse");
     REQUIRE(kind, NOT_SUPPORTED, "an asynchronous copy from host to host");
     TRY(check_copy(dst, capacity, src, size, kind));
+    REQUIRE(is_between_devices(dst, src) || !(is_elsewhere(dst) || is_elsewhere(src)), PARAM_INVALID,
+            "a queued copy that has no side on its stream's device");
     REQUIRE(((size_t)dst | (size_t)src) % 64 == 0, UNALIGNED, "an unaligned asynchronous copy");
     REQUIRE(containing(dst, size) && containing(src, size), PARAM_INVALID, "a pageable asynchronous copy");
     submit(stream, (Task){COPY, dst, (char *)src, size});
+    return 0;
+}
+
+/* Waits for no stream, and finds the device by the address. */
+int aclrtMemset(void *address, size_t capacity, int32_t value, size_t size) {
+    ENTER(CONTEXT);
+    REQUIRE(size && size <= capacity, PARAM_INVALID, "a fill that is empty or larger than its target");
+    TRY(check_side(address, size, 1, 0));
+    memset(bytes_at(address), value, size);
     return 0;
 }
 
@@ -139,6 +151,7 @@ int aclrtMemsetAsync(void *address, size_t capacity, int32_t value, size_t size,
     REQUIRE(size && size <= capacity, PARAM_INVALID, "a fill that is empty or larger than its target");
     Block *block = containing(address, size);
     REQUIRE(block && block->place != REGISTERED, PARAM_INVALID, "a fill outside the runtime's own memory");
+    REQUIRE(!is_elsewhere(address), PARAM_INVALID, "a queued fill of another device's memory");
     TRY(check_side(address, size, on_device(block), 0));
     /* As in the runtime, a fill of host memory ignores its stream. */
     if (on_device(block)) submit(stream, (Task){FILL, address, NULL, size, value & 0xFF});

@@ -23,8 +23,9 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t owner;
-static int initialized, lost[DEVICES], references[DEVICES], peer_enabled[DEVICES];
+static int initialized, lost[DEVICES], references[DEVICES], peer_enabled[DEVICES], peers_corrupt, refuses_peer[DEVICES];
 static long violations, live_memory, live_streams, live_events, live_shares;
+long fake_peer_copies;
 static Counter counters[128];
 /* Slots are never reused, so a stale handle stays recognisable. */
 static Context contexts[MAX_CONTEXTS], *default_context[DEVICES];

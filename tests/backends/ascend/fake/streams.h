@@ -84,6 +84,9 @@ static void copy_runs(const Task *task) {
     char *dst = bytes_at(task->dst), *src = bytes_at(task->src);
     for (size_t row = 0; row <= task->more; row++)
         memcpy(dst + row * task->dst_pitch, src + row * task->src_pitch, task->size);
+    if (!is_between_devices(task->dst, task->src)) return;
+    fake_peer_copies++;
+    dst[task->size / 2] ^= peers_corrupt;
 }
 
 static uint64_t stopped_clock;
