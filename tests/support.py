@@ -60,3 +60,15 @@ def run_python(code, *, env=None, timeout=60):
         text=True,
         timeout=timeout,
     )
+
+
+def open_descriptors():
+    """How many this process has, less those in which the stand-in for Intel's kernel driver keeps buffers."""
+
+    def is_buffer(name):
+        try:
+            return int(name) >= 1024 and os.readlink(f"/proc/self/fd/{name}").startswith("/memfd:xe-buffer")
+        except FileNotFoundError:
+            return False
+
+    return sum(not is_buffer(name) for name in os.listdir("/proc/self/fd"))

@@ -15,6 +15,7 @@ import dnnl_mem as dm
 from dnnl_mem.layout import host
 from tests.helpers import KIB, MIB, assert_holds, assert_same, live_bytes, noise, store
 from tests.stress.scale import SCALE
+from tests.support import open_descriptors
 
 KINDS = ("device", "host")
 
@@ -172,7 +173,7 @@ def byte_set(engine):
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
+        "descriptors": open_descriptors(),
         "threads": threading.active_count(),
         "objects": sum(is_ours(type(thing).__module__) for thing in gc.get_objects()),
         "blocks": sys.getallocatedblocks(),

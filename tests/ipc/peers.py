@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import dnnl_mem as dm
 from tests.helpers import load, noise, store
+from tests.support import open_descriptors
 
 PATIENCE = 60
 
@@ -78,7 +79,7 @@ def eventually(condition):
 
 def descriptors(state=None):
     gc.collect()
-    return len(os.listdir("/proc/self/fd"))
+    return open_descriptors()
 
 
 def in_use(state):

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,20 +32,21 @@ class RigUnavailable(Exception):
     """This machine cannot set the rig up. The message says what it lacks."""
 
 
-def compile_library(source: str | Path, soname: str, *flags: str) -> Path:
-    """Build a C file as a shared library, and return its path.
+def compile_library(source: str | Path, soname: str, *flags: str, others: Iterable[Path] = ()) -> Path:
+    """Build a C file, with any `others`, as a shared library, and return its path.
 
     The library lies alone in its folder, which can therefore go on `LD_LIBRARY_PATH`. It is rebuilt only
-    when the flags, the source or a header beside the source have changed.
+    when the flags, a source or a header beside the first source have changed.
     """
     source = Path(source).resolve()
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(compiler[0]):
         raise RigUnavailable(f"{source.name} needs a C compiler; install gcc or set CC")
     command = [*compiler, "-shared", "-fPIC", "-pthread", "-O1", "-g", "-Wall", f"-Wl,-soname,{soname}"]
-    command += [str(source), *flags]
+    sources = [source, *others]
+    command += [*map(str, sources), *flags]
     digest = hashlib.sha256(repr(command).encode())
-    for path in [source, *sorted(source.parent.glob("*.h"))]:
+    for path in [*sources, *sorted(source.parent.glob("*.h"))]:
         digest.update(path.read_bytes())
 
     folder = BUILD / f"{source.stem}-{digest.hexdigest()[:12]}"

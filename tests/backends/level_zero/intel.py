@@ -14,9 +14,11 @@ from functools import partial
 from pathlib import Path
 
 from tests.backends.level_zero import host_kernels, intel_packages
-from tests.rigs.base import Rig, RigUnavailable, compile_library
+from tests.rigs.base import BUILD, Rig, RigUnavailable, compile_library
 from tests.support import ROOT
 
+HERE = ROOT / "tests/backends/level_zero"
+XE_SHIM = HERE / "xe/loader_shim.c"
 LOADER = "libze_loader.so.1"
 LEAK_CHECKER = "ZEL_ENABLE_BASIC_LEAK_CHECKER"
 
@@ -30,6 +32,15 @@ NO_HARDWARE = {
     "UseExternalAllocatorForSshAndDsh": "0",
     "HardwareInfoOverride": "1x4x8",
     **dict.fromkeys(CPU_COPIES, "1"),
+}
+ON_XE = {
+    "NEOReadDebugKeys": "1",
+    # The stand-in runs batches that the kernel is given, and no ring that the driver feeds by itself.
+    "EnableDirectSubmission": "0",
+    # The driver's own staging would make several copies of one append, which the shim cannot tell apart.
+    "EnableCopyWithStagingBuffers": "0",
+    # Lists take turns at this many queues on each engine. By default they all share one.
+    "ContextGroupSize": "32",
 }
 VALIDATION = {"ZE_ENABLE_VALIDATION_LAYER": "1", "ZE_ENABLE_PARAMETER_VALIDATION": "1"}
 DRIVER_POOLING = {"EnableDeviceUsmAllocationPool": "2", "EnableHostUsmAllocationPool": "2"}
@@ -45,43 +56,68 @@ def python_on_driver(python=sys.executable, product="pvc", *, loader=None, compi
     With `compiler` the driver can build SPIR-V. Products from Battlemage on always get it, because the driver
     has no ready-made kernels for them.
     """
-    libraries = intel_packages.current() / intel_packages.LIBRARIES
-    loader = loader or libraries
+    shim = _shim(HERE / "intel_shim.c", loader)
+    wrapper = _wrap(python, [shim.parent, loader], compiler=compiler or product in NEED_COMPILER)
+    return wrapper, {**NO_HARDWARE, "ProductFamilyOverride": product, **_driver_settings()}
+
+
+def python_on_xe(python=sys.executable, gpu="bmg", cards=1, loader=None):
+    """Return a Python that runs on the driver over the stand-in for `xe`, and the variables that it needs.
+
+    `python` is that of any virtual environment, beside which a wrapper is written. It starts that Python on
+    the newer C library that the driver needs, and is its `sys.executable`, so children run there too.
+    `gpu` is "bmg" or "lnl", and `loader` a folder with another loader to use.
+    """
+    shim = _shim(XE_SHIM, loader)
+    wrapper = _wrap(python, [shim.parent, loader], compiler=True, preload=_stand_in())
+    return wrapper, {**ON_XE, "XE_GPU": gpu, "XE_CARDS": str(cards), **_driver_settings()}
+
+
+def _libraries():
+    return intel_packages.current() / intel_packages.LIBRARIES
+
+
+def _driver_settings():
+    cache = BUILD / "compiled-kernels"
+    cache.mkdir(exist_ok=True)
+    return {"ZE_ENABLE_ALT_DRIVERS": str(_libraries() / "libze_intel_gpu.so.1"), "NEO_CACHE_DIR": str(cache)}
+
+
+def _wrap(python, first_folders, *, compiler, preload=None):
     python = Path(python).absolute()
     prefix = python.parents[1]
     if not (prefix / "pyvenv.cfg").exists() or not os.access(python.parent, os.W_OK):
         raise RigUnavailable(f"{python} is not in a writable virtual environment; `make test` builds one")
-    folders = [_shim((loader / LOADER).resolve()).parent, loader, libraries, prefix / "lib"]
-    if compiler or product in NEED_COMPILER:
+    folders = [*filter(None, first_folders), _libraries(), prefix / "lib"]
+    if compiler:
         folders.append(intel_packages.compiler() / intel_packages.LIBRARIES)
-    wrapper = _write_wrapper(python, libraries / "ld-linux-x86-64.so.2", os.pathsep.join(map(str, folders)))
-    driver = libraries / "libze_intel_gpu.so.1"
-    return str(wrapper), {
-        **NO_HARDWARE,
-        "ProductFamilyOverride": product,
-        "ZE_ENABLE_ALT_DRIVERS": str(driver),
-    }
-
-
-def _write_wrapper(python, linker, search_path):
-    wrapper = python.with_name(f"python-ze-{zlib.crc32(f'{python}{search_path}'.encode()):08x}")
-    # An argument, unlike LD_LIBRARY_PATH, does not reach the machine's own programs.
-    search = f'{shlex.quote(search_path)}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
-    start = shlex.join([str(linker), "--argv0", str(wrapper), "--library-path"])
+    search_path = os.pathsep.join(map(str, folders))
+    wrapper = python.with_name(f"python-ze-{zlib.crc32(f'{python}{search_path}{preload}'.encode()):08x}")
+    # Arguments, unlike LD_PRELOAD and LD_LIBRARY_PATH, do not reach the machine's own programs.
+    start = [_libraries() / "ld-linux-x86-64.so.2", "--argv0", wrapper]
+    start += ["--preload", preload] if preload else []
+    search = f'--library-path {shlex.quote(search_path)}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
     draft = wrapper.with_name(f".{wrapper.name}.{os.getpid()}")
-    draft.write_text(f'#!/bin/sh\nexec {start} {search} {shlex.quote(str(python))} "$@"\n')
+    command = f'{shlex.join(map(str, start))} {search} {shlex.quote(str(python))} "$@"'
+    draft.write_text(f"#!/bin/sh\nexec {command}\n")
     draft.chmod(0o755)
     draft.replace(wrapper)
-    return wrapper
+    return str(wrapper)
 
 
-def _shim(real_loader):
-    source = ROOT / "tests/backends/level_zero/intel_shim.c"
-    flags = (f"-I{intel_packages.headers()}", f'-DREAL_LOADER="{real_loader.name}"')
+def _stand_in():
+    first, *others = sorted(set(XE_SHIM.parent.glob("*.c")) - {XE_SHIM})
+    flags = ("-O2", "-fvisibility=hidden", f"-isystem{intel_packages.kernel_headers()}")
+    return compile_library(first, "libxe.so", *flags, others=others)
+
+
+def _shim(source, loader):
+    real_loader = ((loader or _libraries()) / LOADER).resolve()
+    flags = ("-O2", f"-I{intel_packages.headers()}", f'-DREAL_LOADER="{real_loader.name}"')
     flags += host_kernels.compiler_flags()
-    # Linking to the real loader would record its soname, which is ours too. A stand-in records its file name.
-    stand_in = compile_library(source, real_loader.name, *flags)
-    return compile_library(source, LOADER, *flags, "-Wl,-Bsymbolic,--no-as-needed", str(stand_in), "-ldl")
+    # Linking to the real loader would record its soname, which is ours too. A stub records its file name.
+    stub = compile_library(source, real_loader.name, *flags, "-O0")
+    return compile_library(source, LOADER, *flags, "-Wl,-Bsymbolic,--no-as-needed", str(stub), "-ldl")
 
 
 def complain_of_leaks(output):
@@ -95,9 +131,17 @@ def complain_of_leaks(output):
 def prepare(product, settings, *, old_loader=False):
     loader = intel_packages.old_loader() / intel_packages.LIBRARIES if old_loader else None
     python, env = python_on_driver(product=product, loader=loader)
+    return _rig("level_zero:0", python, env | settings, old_loader=old_loader)
+
+
+def prepare_xe(gpu, cards, settings):
+    python, env = python_on_xe(gpu=gpu, cards=cards)
+    return _rig(f"level_zero:{cards - 1}", python, env | settings, old_loader=False)
+
+
+def _rig(device, python, env, *, old_loader):
     env |= {
         **VALIDATION,
-        **settings,
         "PYTEST_PLUGINS": "tests.backends.level_zero.intel_plugin,tests.backends.level_zero.support",
     }
     probe = [python, "-c", "from dnnl_mem.drivers import level_zero; level_zero.list_devices()"]
@@ -106,14 +150,17 @@ def prepare(product, settings, *, old_loader=False):
     )
     if result.returncode:
         reason = (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
-        raise RuntimeError(f"Intel's driver did not start without hardware: {reason}")
+        raise RuntimeError(f"Intel's driver did not start: {reason}")
     if old_loader:
         # It has no leak checker.
-        return Rig("level_zero:0", env, python)
-    return Rig("level_zero:0", {**env, LEAK_CHECKER: "1"}, python, complain_of_leaks)
+        return Rig(device, env, python)
+    return Rig(device, {**env, LEAK_CHECKER: "1"}, python, complain_of_leaks)
 
 
 RIGS = {
+    "xe_discrete": partial(prepare_xe, "bmg", 1, DRIVER_POOLING),
+    "xe_two_cards": partial(prepare_xe, "bmg", 2, {}),
+    "xe_integrated": partial(prepare_xe, "lnl", 1, {}),
     "intel_pvc": partial(prepare, "pvc", {}),
     "intel_dg2": partial(prepare, "dg2", DRIVER_POOLING),
     "intel_bmg": partial(prepare, "bmg", DRIVER_POOLING),

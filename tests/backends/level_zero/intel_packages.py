@@ -27,6 +27,11 @@ def compiler():
     return _unpacked("sid", ("libigc2", "zlib1g"), "sid-compiler")
 
 
+def kernel_headers():
+    """An include folder with `xe_drm.h`."""
+    return _unpacked("sid", ("linux-libc-dev",), "sid-kernel") / "usr/include/drm"
+
+
 def old_loader():
     """The root of loader 1.8, from Debian 12."""
     return _unpacked("bookworm", ("libze1",))

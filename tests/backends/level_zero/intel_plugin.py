@@ -8,7 +8,7 @@ from pathlib import Path
 from dnnl_mem.drivers import level_zero
 from tests.backends.level_zero.intel import LEAK_CHECKER
 
-OUT_OF_REACH = ("ipc", "virtual_memory")
+OUT_OF_REACH = () if "XE_GPU" in os.environ else ("ipc", "virtual_memory")
 
 
 def pytest_sessionstart():

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 
 import pytest
 
@@ -10,10 +9,15 @@ from dnnl_mem.drivers import level_zero
 from dnnl_mem.drivers.base import Direction
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.loader import Loader
+from tests.backends.level_zero.xe import Xe
 from tests.support import run_python
 
 FAKES = ("fake_level_zero", "fake_level_zero_old")
-INTEL = ("intel_pvc", "intel_dg2", "intel_bmg", "intel_old_loader")
+XE = ("xe_discrete", "xe_two_cards", "xe_integrated")
+INTEL = (*XE, "intel_pvc", "intel_dg2", "intel_bmg", "intel_old_loader")
+on_xe = pytest.mark.rig(*XE)
+on_two_cards = pytest.mark.rig("xe_two_cards")
+on_integrated = pytest.mark.rig("xe_integrated")
 on_fakes = pytest.mark.rig(*FAKES)
 on_intel = pytest.mark.rig(*INTEL)
 everywhere = pytest.mark.rig(*FAKES, *INTEL)
@@ -81,6 +85,14 @@ def bench(stack):
     return Bench.open(stack)
 
 
+@pytest.fixture
+def xe():
+    """The controls of the stand-in for the kernel's driver."""
+    controls = Xe()
+    yield controls
+    controls.corrupt_peer_copies(False)
+
+
 def foreign_context(stack):
     """A context that a framework made, and the first GPU, as `Engine.from_native` takes them."""
     gpu = level_zero.discovery.devices()[0]
@@ -118,10 +130,6 @@ def in_child(code, **env):
     """Run `code` with the usual names; it must end well and quietly."""
     result = run_python(with_usual_names(code), env=env)
     assert (result.returncode, result.stderr) == (0, ""), result.stderr
-
-
-def open_descriptors():
-    return len(os.listdir("/proc/self/fd"))
 
 
 def borrowed_list(bench, device=None):

@@ -1,6 +1,7 @@
 """Finding devices, and the life of contexts."""
 
 import ctypes
+import os
 import time
 from functools import partial
 
@@ -29,7 +30,7 @@ def test_a_device_describes_itself(bench):
     assert info.page_size == 64 << 10
     assert 0 < info.max_allocation <= info.total_memory
     assert bench.driver.dialect.device == (14, 0)
-    assert not traits.shared_maps_directly
+    assert traits.shared_maps_directly == (os.environ.get("XE_GPU") == "lnl")
     assert not traits.prefers_virtual_memory
 
 
@@ -155,7 +156,7 @@ def test_peers_are_asked_about_once_and_reached_only_in_one_context(stack, bench
     assert bench.driver.query(there).device == "level_zero:1"
 
 
-@on_intel
+@pytest.mark.rig("intel_pvc")
 @pytest.mark.parametrize(
     ("names", "env"),
     [

@@ -51,7 +51,7 @@ def test_engines_on_two_devices_share_a_context():
         assert target.download().tolist() == list(range(8))
         assert second.pointer_info(target.storage.data_handle).device == "level_zero:1"
     """
-    in_child(code, CreateMultipleRootDevices="2")
+    in_child(code, CreateMultipleRootDevices="2", XE_CARDS="2", XE_GPU="bmg")
 
 
 @everywhere

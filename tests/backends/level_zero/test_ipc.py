@@ -10,9 +10,8 @@ from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DriverError, InvalidArgumentError
 from tests.backends.level_zero.support import (
     on_fakes,
-    open_descriptors,
 )
-from tests.support import ROOT
+from tests.support import ROOT, open_descriptors
 
 IMPORTER = """
 import contextlib, sys
