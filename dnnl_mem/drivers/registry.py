@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import re
 import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple, cast
 
 from dnnl_mem import _os
 from dnnl_mem._caller import warn
+from dnnl_mem.drivers import nodes
 from dnnl_mem.drivers.base import Backend, DeviceInfo, Driver, ForkedError
 from dnnl_mem.errors import DeviceNotFoundError, Error, InvalidArgumentError, UnsupportedError
 
 
 class _Entry(NamedTuple):
-    discovered: bool
+    discovered: bool = True
     """Whether `devices()` lists it, and the default engine may use it."""
-    vendor: bool
-    """Whether it starts a library that a forked child must not call."""
+    find_nodes: Callable[[], list[nodes.Node]] | None = None
+    """Set for a vendor's backend, which starts a library that a forked child must not call."""
+    mask: str = ""
+    """The variable with which a user hides its devices."""
+
+
+class _Survey(NamedTuple):
+    listed: list[DeviceInfo]
+    reason: str | None
+    """Why any other device of the backend is missing; `None` if that has been warned of."""
 
 
 # In order of preference. Each name is also a module of this package.
 BACKENDS = {
-    "level_zero": _Entry(discovered=True, vendor=True),
-    "cuda": _Entry(discovered=True, vendor=True),
-    "ascend": _Entry(discovered=True, vendor=True),
-    "cpu": _Entry(discovered=True, vendor=False),
-    "sim": _Entry(discovered=False, vendor=False),
+    "level_zero": _Entry(find_nodes=nodes.intel, mask="ZE_AFFINITY_MASK"),
+    "cuda": _Entry(find_nodes=partial(nodes.numbered, "nvidia"), mask="CUDA_VISIBLE_DEVICES"),
+    "ascend": _Entry(find_nodes=partial(nodes.numbered, "davinci"), mask="ASCEND_RT_VISIBLE_DEVICES"),
+    "cpu": _Entry(),
+    "sim": _Entry(discovered=False),
 }
 
+_log = logging.getLogger("dnnl_mem")
 _NAME = re.compile(r"([a-z_]+)(?:\s*:\s*([0-9]{1,6}(?:\.[0-9]{1,6}){0,3}))?")
 _started_by: dict[str, int] = {}
 _with_devices: set[str] = set()
@@ -40,7 +54,7 @@ def load(backend: str) -> Backend:
     """Import a backend, unless it was started by the process that this one was forked from."""
     if backend not in BACKENDS:
         raise InvalidArgumentError(f"unknown backend {backend[:80]!r}; use one of {', '.join(BACKENDS)}")
-    if BACKENDS[backend].vendor and _started_by.setdefault(backend, os.getpid()) != os.getpid():
+    if BACKENDS[backend].find_nodes and _started_by.setdefault(backend, os.getpid()) != os.getpid():
         raise UnsupportedError(
             f"{backend} was started before this process was forked and cannot be used in it; "
             "start workers with multiprocessing's 'spawn' method"
@@ -50,25 +64,85 @@ def load(backend: str) -> Backend:
 
 
 def _list(backend: str) -> list[DeviceInfo]:
-    found = load(backend).list_devices()
-    if found and BACKENDS[backend].vendor:
+    try:
+        found = load(backend).list_devices()
+    except DeviceNotFoundError as error:
+        # A vendor's library seldom says that it lacked permission.
+        if isinstance(error, ForkedError) or not (denial := _denial(_nodes_of(backend))):
+            raise
+        raise DeviceNotFoundError(f"{backend} has no device that it can use: {denial}") from error
+    if found and BACKENDS[backend].find_nodes:
         _with_devices.add(backend)
     return found
 
 
-def _list_or_nothing(backend: str) -> list[DeviceInfo]:
+def _survey(backend: str) -> _Survey:
     try:
-        return _list(backend) if BACKENDS[backend].discovered else []
+        return _Survey(_list(backend), "its driver does not list it, and may be too old for it")
     except Error as error:
         inherited = backend in _with_devices and _started_by[backend] != os.getpid()
-        if inherited or isinstance(error, ForkedError):
-            warn(f"leaving out the {backend} devices: {error}")
-        return []
+        if not (inherited or isinstance(error, ForkedError)):
+            return _Survey([], str(error))
+        warn(f"leaving out the {backend} devices: {error}")
+        return _Survey([], None)
+
+
+def _nodes_of(backend: str) -> list[nodes.Node]:
+    find = BACKENDS[backend].find_nodes
+    return [] if find is None else find()
+
+
+def _denial(present: list[nodes.Node]) -> str | None:
+    return next(filter(None, map(nodes.Node.denial, present)), None)
+
+
+def _rank(backend: str, integrated: bool) -> tuple[bool, int]:
+    """Less is better. The CPU counts as integrated, and is the last backend."""
+    return integrated, list(BACKENDS).index(backend)
+
+
+def _best_first(found: Iterable[DeviceInfo]) -> list[DeviceInfo]:
+    return sorted(found, key=lambda info: _rank(info.backend, info.integrated))
 
 
 def devices() -> list[DeviceInfo]:
-    """List the devices found, best first; the CPU is always the last. This loads the vendors' drivers."""
-    return [info for backend in BACKENDS for info in _list_or_nothing(backend)]
+    """List the devices found, best first: discrete ones, integrated ones, and the CPU. Loads the drivers."""
+    discovered = (backend for backend, entry in BACKENDS.items() if entry.discovered)
+    return _best_first(info for backend in discovered for info in _survey(backend).listed)
+
+
+def _choose() -> DeviceInfo:
+    """The best device. No driver is started after one that has a discrete device."""
+    surveys: dict[str, _Survey] = {}
+    for backend in (backend for backend, entry in BACKENDS.items() if entry.discovered):
+        surveys[backend] = _survey(backend)
+        if not all(info.integrated for info in surveys[backend].listed):
+            break
+    best = _best_first(info for survey in surveys.values() for info in survey.listed)[0]
+    for backend, entry in BACKENDS.items():
+        if entry.find_nodes is not None:
+            _explain_choice(best, backend, surveys.get(backend, _Survey([], f"{best.backend} comes first")))
+    return best
+
+
+def _explain_choice(best: DeviceInfo, backend: str, survey: _Survey) -> None:
+    """Log why each of the backend's devices is passed over, but warn if one would have been the best."""
+    whole, reason = [info for info in survey.listed if "." not in info.name], survey.reason
+    for info in whole:
+        if info != best:
+            why = "a discrete device comes first" if info.integrated > best.integrated else "it comes later"
+            _log.info("using %s and not %s: %s", best.name, info.name, why)
+    present, mask = _nodes_of(backend), BACKENDS[backend].mask
+    if reason is None or len(present) <= len(whole):
+        return
+    unlisted = Counter(node.integrated for node in present) - Counter(info.integrated for info in whole)
+    message = f"using {best.name}, and not a {backend} device that this machine has"
+    if mask in os.environ:
+        _log.info("%s: %s is set", message, mask)
+    elif _rank(backend, min(unlisted)) >= _rank(best.backend, best.integrated):
+        _log.info("%s: %s", message, reason)
+    else:
+        warn(f"{message}: {(whole and _denial(present)) or reason}. To do without it, set DNNL_MEM_DEVICE")
 
 
 def parse_name(text: str, source: str = "device") -> tuple[str, str]:
@@ -101,7 +175,7 @@ def open_device(device: object, share: Driver | None) -> Driver:
     elif setting := os.environ.get("DNNL_MEM_DEVICE", "").strip():
         backend, name = parse_name(setting, "DNNL_MEM_DEVICE")
     else:
-        best = next(info for backend in BACKENDS for info in _list_or_nothing(backend))
+        best = _choose()
         backend, name = best.backend, best.name
     if share is not None and share.info.backend != backend:
         raise InvalidArgumentError(
@@ -111,6 +185,15 @@ def open_device(device: object, share: Driver | None) -> Driver:
     if name not in names:
         raise DeviceNotFoundError(f"there is no {name}; the {backend} devices are {', '.join(names)}")
     return load(backend).open_device(name, share)
+
+
+def open_peer(driver: Driver, name: str) -> Driver:
+    """Open another device of the driver's backend: in the same context, if that can hold several."""
+    backend = load(driver.info.backend)
+    try:
+        return backend.open_device(name, driver)
+    except UnsupportedError:
+        return backend.open_device(name, None)
 
 
 def shares_streams(driver: Driver) -> bool:
