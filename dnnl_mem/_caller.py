@@ -1,22 +1,44 @@
-"""Reading the call stack, to point a warning at the user's line or to learn which library called us."""
+"""Reading the call stack, to point a warning at the user's line, or to learn who called us."""
 
 from __future__ import annotations
 
 import sys
 import traceback
 import warnings
-from types import FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import TypeVar
 
 _SKIPPED = ("dnnl_mem", "contextlib")
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+_finalizers: set[CodeType] = set()
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Issue a warning that points at the nearest line outside the package and its context managers."""
     # `skip_file_prefixes` would do this, but needs Python 3.12.
     frame, level = sys._getframe(1), 2
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED:
+    while frame.f_back is not None and _is_ours(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def finalizer(function: _Function) -> _Function:
+    """Mark a function that the death of an object calls, for `in_finalizer`. It costs a call nothing."""
+    _finalizers.add(function.__code__)
+    return function
+
+
+def in_finalizer() -> bool:
+    """Whether the package was entered through one of its finalizers, and not by a call of the user's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_ours(frame):
+        if frame.f_code in _finalizers:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_within(*modules: str, skip: int = 0) -> bool:
@@ -26,6 +48,10 @@ def is_within(*modules: str, skip: int = 0) -> bool:
 
 def any_thread_is_within(*modules: str) -> bool:
     return any(_leads_to(frame, modules) for frame in sys._current_frames().values())
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED
 
 
 def _leads_to(innermost: FrameType, modules: tuple[str, ...]) -> bool:

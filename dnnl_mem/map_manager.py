@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from types import TracebackType
+from typing import TYPE_CHECKING
 from weakref import ref
 
 import numpy as np
@@ -21,6 +22,9 @@ from dnnl_mem.runtime import claims
 from dnnl_mem.runtime.claims import ByteSet
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Span
+
+if TYPE_CHECKING:
+    from dnnl_mem.stream import Stream
 
 __all__ = ["MapManager", "Mapping"]
 
@@ -48,14 +52,14 @@ class Mapping(Unique):
             raise MapError("this mapping has been unmapped; map the storage again")
         return self._array
 
-    def unmap(self) -> None:
-        """End the map. Edits are copied back on the map's stream, and this blocks until they arrive.
+    def unmap(self, *, stream: Stream | None = None) -> None:
+        """End the map. Edits are copied back on `stream`, or else the map's; this blocks until they arrive.
 
         A second call does nothing. If the copy fails or is interrupted the map stays open, with its
         edits, for another try; our errors carry it as `.mapping`. If the memory is a torch tensor's, which
         has moved its bytes meanwhile, a writing map ends and raises `InvalidArgumentError`.
         """
-        self._manager._close(self, True, 0)
+        self._manager._close(self, True, 0, stream)
 
     def __enter__(self) -> Array:
         return self.array if self._array is None else self._array
@@ -89,8 +93,13 @@ class MapManager(Unique):
         """The open mappings, oldest first."""
         return [mapping for state in self._open() if (mapping := self._handle(state)) is not None]
 
-    def unmap(self, array: Array) -> None:
-        """End the mapping that gave `array`, as `Mapping.unmap` does; raise `MapError` if none is open."""
+    def unmap(self, array: Array | None, *, stream: Stream | None = None) -> None:
+        """End the mapping that gave `array`, as `Mapping.unmap` does; raise `MapError` if none is open.
+
+        Unmapping `None` does nothing.
+        """
+        if array is None:
+            return
         if not isinstance(array, np.ndarray):
             raise TypeError(f"unmap takes the mapped array, not {type(array).__name__}")
         state: object = array
@@ -102,7 +111,7 @@ class MapManager(Unique):
             raise MapError("this array does not come from a map that is open on this engine")
         if array.nbytes != mapping.array.nbytes or host.address_of(array) != host.address_of(mapping.array):
             raise MapError("this is only a part of a mapped array; pass the whole array that map() gave")
-        mapping.unmap()
+        mapping.unmap(stream=stream)
 
     def __repr__(self) -> str:
         return f"<MapManager of {self._device}, {len(self._open())} open>"
@@ -151,18 +160,19 @@ class MapManager(Unique):
         state.span = span
         return state.open(region, dtype, shape, mode, queue, after, self._new_handle)
 
-    def _close(self, mapping: Mapping, write_back: bool, names: int) -> None:
+    def _close(self, mapping: Mapping, write_back: bool, names: int, stream: object = None) -> None:
         """`names` is how many references the caller is known to have to the array, as `with` makes one."""
         state, array = mapping._map, mapping._array
         if state is None or array is None or (lease := state.lease) is None:
             return
+        queue = None if stream is None else queue_of(core_of(lease), stream)
         try:
             if state.context.forked:
                 state.context.check_process()
             # Besides the mapping's reference, this call has as many to the array as to a new object.
             new = object()
             is_passed_on = state.image is None and sys.getrefcount(array) - sys.getrefcount(new) - 1 > names
-            arrived = state.close(write_back, is_passed_on)
+            arrived = state.close(write_back, is_passed_on, queue)
         except BaseException as error:
             if state in claims.table.open:
                 self._failed[mapping] = None

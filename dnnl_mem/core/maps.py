@@ -10,9 +10,9 @@ Invariants:
   after unmap, never dangling.
 - A map is open exactly while its claim is. The claim is released only after the edits have arrived, or once
   the memory's owner has moved it, so that they never can.
-- A map that is dropped while open is ended at once, unless that would interrupt a call of ours. Then it stays
-  open until the next call that could tell. A forked child leaves its edits to the parent, whose memory it
-  may share.
+- A map that is dropped while open is ended at once, unless that would interrupt a call of ours, or use a
+  queue that serves no finalizer. Then it stays open until the next call that could tell. A forked child
+  leaves its edits to the parent, whose memory it may share.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from weakref import ref
 
 import numpy as np
 
-from dnnl_mem._caller import is_within, warn
+from dnnl_mem._caller import finalizer, is_within, warn
 from dnnl_mem.core.handles import EventHandle
 from dnnl_mem.core.state import core_of
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError, UnmappedWarning
@@ -147,10 +147,11 @@ class OpenMap(Claim):
             claims.table.remove(self)
             raise
 
-    def close(self, write_back: bool, is_passed_on: bool = False) -> bool:
+    def close(self, write_back: bool, is_passed_on: bool = False, via: Queue | None = None) -> bool:
         """End the map if it is open. Return `False` if it had edits for bytes that have been moved.
 
-        `is_passed_on` says that someone besides the caller may have the array.
+        `is_passed_on` says that someone besides the caller may have the array. The edits go back `via` a
+        queue, or else on the map's.
         """
         with self._lock:
             region, image, queue = self._region, self.image, self._queue
@@ -159,9 +160,12 @@ class OpenMap(Claim):
             origin, wanted = region.lease.origin, write_back and self.writing
             arrived = not (wanted and origin.movable is not None and origin.has_moved())
             if wanted and arrived and image is not None:
-                self._write_back(
-                    region, core_of(region.lease).service if queue.backlog.handed_back else queue
-                )
+                if via is None:
+                    via = core_of(region.lease).service if queue.backlog.handed_back else queue
+                elif self.mode == "discard":
+                    # No download has waited for the work that was on the map's queue.
+                    via.wait_for(queue)
+                self._write_back(region, via)
             else:
                 self._note_readers(region, queue, is_passed_on)
             claims.table.remove(self)
@@ -223,6 +227,7 @@ def _writes(mode: object) -> bool:
     return _WRITES[mode]
 
 
+@finalizer
 def _dropped(state: OpenMap, _: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     """The last array of an open map has died."""
     if finalizing() or state.watch is None:
@@ -232,8 +237,9 @@ def _dropped(state: OpenMap, _: object, finalizing: Callable[[], bool] = sys.is_
         return
     what, context, lease = str(state), state.context, state.lease
     is_lost = lease is not None and lease.origin.has_moved()
+    may_copy = state._queue is not None and state._queue.serves_finalizers
     try:
-        if state.image is None or not state.writing or not is_within("dnnl_mem", skip=1):
+        if state.image is None or not state.writing or (may_copy and not is_within("dnnl_mem", skip=1)):
             release(state.finish)
     finally:
         if state.watch is not None:

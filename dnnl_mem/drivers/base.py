@@ -138,6 +138,8 @@ class Traits(NamedTuple):
     """Pools use `Driver.virtual_memory` unless told otherwise."""
     peers_reach_pages: bool = True
     """Another device may be given addresses of `Driver.virtual_memory`."""
+    finalizers_use_borrowed_queues: bool = True
+    """If not, a call on an adopted queue raises `CapturedError` within one of our finalizers."""
     variable_prefixes: tuple[str, ...] = ()
     """Prefixes of the vendor's own pool variables, in order of precedence."""
     event_domain: Hashable = None
@@ -171,7 +173,10 @@ class Walk(NamedTuple):
 
 
 class CapturedError(UnsupportedError):
-    """The call cannot be captured, or would wait for a captured queue. The capture stays valid."""
+    """The call cannot be captured, or would wait for a captured queue. The capture stays valid.
+
+    It also refuses a finalizer a queue that its lender may be using. Either way, a later call may succeed.
+    """
 
     @classmethod
     def of(cls, stream: int, action: str = "wait for it") -> Self:

@@ -11,6 +11,7 @@ Invariants:
   off, and would keep its context open.
 - A job for which no fence can be had is postponed, and never waited for. A captured queue gets its fence from
   the first poll after the capture. A `WaitedBacklog` has none, so its jobs pass with the next wait for it.
+  A queue with a `borrower` gets its fence only on that thread, since its lender may be using it on any other.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import TypeVar
 
 from dnnl_mem._interrupts import results_of
@@ -67,13 +69,25 @@ class Job:
 class Backlog:
     """The progress of one native queue."""
 
-    __slots__ = ("completed", "context", "fences", "handed_back", "kept", "postponed", "stream", "tickets")
+    __slots__ = (
+        "borrower",
+        "completed",
+        "context",
+        "fences",
+        "handed_back",
+        "kept",
+        "postponed",
+        "stream",
+        "tickets",
+    )
 
     def __init__(self, context: Context, stream: int) -> None:
         self.context = context
         self.stream = stream
         # A borrowed queue that was drained and handed back; its owner may have destroyed it.
         self.handed_back = False
+        # The thread that borrowed a queue which two threads may not use at once.
+        self.borrower: int | None = None
         self.tickets = itertools.count(1)
         self.completed = 0
         self.kept: deque[tuple[int, object]] = deque()
@@ -158,7 +172,7 @@ class Backlog:
 
     def poll(self, timeout: float = 0.0, before: int | None = None) -> None:
         """Advance past each fence that has been reached, of those before a ticket; by default, before now."""
-        if self.postponed:
+        if self.postponed and self.borrower in (None, get_ident()):
             self._fence_postponed()
         before = before or next(self.tickets)
         while (head := _first(self.fences)) is not None and head[0] < before:
@@ -285,7 +299,7 @@ def drain(context: Context) -> None:
     for backlog in _with_fences.copy():
         theirs = backlog.context
         if (
-            isinstance(backlog, WaitedBacklog)
+            (isinstance(backlog, WaitedBacklog) or (backlog.postponed and backlog.borrower == get_ident()))
             and theirs.driver.traits.identity == identity
             and not theirs.forked
         ):

@@ -10,6 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
+from threading import get_ident
 from typing import TypeVar
 
 from dnnl_mem import _os
@@ -52,6 +53,7 @@ class Queue:
         "is_service",
         "lock",
         "peers",
+        "serves_finalizers",
     )
 
     def __init__(self, peers: Queues, handle: int, borrowed: bool) -> None:
@@ -72,6 +74,8 @@ class Queue:
         self.is_quiet: Callable[[], bool] = bool
         # Memory has been given to a graph through it, so its next work may be that graph's too.
         self.feeds_graph = False
+        # A finalizer may wait for it, and give it work.
+        self.serves_finalizers = True
         # Its stream is closed or gone; only memory that it has touched still refers to it.
         self.closed = False
         self.backlog = Backlog(self.context, handle)
@@ -225,7 +229,7 @@ class UnknownQueues(Queue):
     def __init__(self, peers: Queues, any_captured: Callable[[], bool]) -> None:
         """`any_captured` tells whether a framework is capturing on this thread."""
         super().__init__(peers, 0, borrowed=True)
-        self.exposed = True
+        self.exposed, self.serves_finalizers = True, False
         self.backlog = DeviceBacklog(self.context, partial(_wait_for_device, self.context, any_captured))
 
     def wait_for(self, other: Queue, for_reuse: bool = False) -> None:
@@ -327,6 +331,8 @@ class Queues:
         self.context.driver.adopt_stream(handle)
         queue = Queue(self, handle, borrowed=True)
         queue.expose()
+        if not self.context.driver.traits.finalizers_use_borrowed_queues:
+            queue.serves_finalizers, queue.backlog.borrower = False, get_ident()
         with contextlib.suppress(CapturedError):
             queue.borrowed_in = queue.graph()
         queue.hand_back = self.context.finalize(queue, _hand_back, queue.backlog, owner)

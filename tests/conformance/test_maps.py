@@ -165,6 +165,39 @@ def test_the_array_alone_is_enough_to_unmap(engine, kind):
         engine.map_manager.unmap(array)
 
 
+@pytest.mark.parametrize("access", ["read_write", "discard"])
+@pytest.mark.parametrize("by_array", [False, True])
+@every_kind
+def test_the_edits_may_go_back_on_another_stream(engine, kind, access, by_array):
+    storage = engine.allocate(64, kind)
+    with dm.Stream(engine) as stream:
+        engine.service_stream.fill(storage, 1)
+        mapping = storage.map(access=access)
+        mapping.array[:] = 2
+        engine.map_manager.unmap(mapping.array, stream=stream) if by_array else mapping.unmap(stream=stream)
+    assert engine.map_manager.mappings() == []
+    assert_holds(storage, 2)
+
+
+def test_an_unfit_stream_leaves_the_map_open_with_its_edits(engine):
+    storage, closed = engine.allocate(64), dm.Stream(engine)
+    closed.close()
+    mapping = storage.map()
+    mapping.array[:] = 2
+    with dm.Engine("cpu") as other:
+        for stream, error in ((0, TypeError), (closed, ValueError), (other.service_stream, ValueError)):
+            with pytest.raises(error, match="tream"):
+                mapping.unmap(stream=stream)
+    mapping.unmap()
+    assert_holds(storage, 2)
+
+
+def test_unmapping_none_does_nothing(engine):
+    with engine.allocate(64).map():
+        engine.map_manager.unmap(None)
+        assert len(engine.map_manager.mappings()) == 1
+
+
 def test_unmapping_the_wrong_array_leaves_the_map_open(engine):
     storage = engine.allocate(64)
     array = storage.map(access="discard").array

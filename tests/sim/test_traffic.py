@@ -215,3 +215,13 @@ def test_a_conflict_never_reaches_the_driver(sim, sim_engine):
             with pytest.raises(dm.MapError):
                 touch()
     assert not traffic.calls
+
+
+def test_an_unmap_copies_back_on_the_stream_that_it_is_given(sim, sim_engine):
+    ran = []
+    with dm.Stream(sim_engine) as named, dm.Stream(sim_engine) as maps:
+        mapping = sim_engine.allocate(64).map(stream=maps)
+        for stream in (named, maps):
+            sim.launch(stream, lambda stream=stream: ran.append(stream))
+        mapping.unmap(stream=named)
+        assert ran == [named]
