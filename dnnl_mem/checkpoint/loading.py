@@ -168,11 +168,11 @@ def _move(
 ) -> None:
     total = sum(source.nbytes for sources, _ in passes for source in sources)
     report = running_total(progress, total)
-    direction = Direction.HOST_TO_DEVICE if any(each.lease.origin.on_device for each in regions) else None
+    direction = None if all(map(_is_read_in_place, regions)) else Direction.HOST_TO_DEVICE
 
     def read() -> None:
         for sources, targets in passes:
-            ends = [end_of(region, not region.lease.origin.on_device) for region in targets]
+            ends = [end_of(region, _is_read_in_place(region)) for region in targets]
             core.router.scheduler.run(
                 partial(cut, zip(ends, sources, strict=True)),
                 # The number of workers goes by the bytes that are read, which for a thin slice are far more.
@@ -187,3 +187,9 @@ def _move(
     access.on_host(queue, regions, len(regions), None, read)
     if not total:
         report(0)
+
+
+def _is_read_in_place(region: Region) -> bool:
+    """On a discrete device, shared memory goes by a copy, which leaves it where it will be used."""
+    origin = region.lease.origin
+    return not origin.on_device or (origin.maps_directly and origin.context.driver.info.integrated)
