@@ -85,7 +85,7 @@ def _parser(backends: Iterable[str]) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in {
         "info": "list each device and its abilities, and say why a backend is missing",
-        "check": "make real round trips through everything that a device claims",
+        "check": "make real round trips through everything that devices claim, and between each pair",
         "bench": "time maps, transfers and allocation beside a baseline",
     }.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")

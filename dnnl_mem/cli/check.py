@@ -1,9 +1,10 @@
-"""`dnnl-mem check`: run each round trip that the device claims to support, and report on all of them."""
+"""`dnnl-mem check`: run each round trip that the devices claim to support, and report on all of them."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 import time
 import traceback
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import dnnl_mem as dm
-from dnnl_mem.cli import info, round_trips
+from dnnl_mem.cli import info, pair_trips, round_trips
 from dnnl_mem.cli.console import Console
 from dnnl_mem.cli.round_trips import RoundTrip
 from dnnl_mem.cli.verdicts import CheckError, Skipped
@@ -32,27 +33,67 @@ def run(device_name: str | None, console: Console) -> bool:
     with _logged() as records:
         # The last round trip closes it. After Ctrl-C, closing would wait for a device that may have hung.
         engine = dm.Engine(device_name)
-        software = info.introduce_software(console, engine.info.backend)
-        device = info.introduce_device(console, engine.info)
-        console.line()
-        plan = round_trips.plan(engine.info)
-        width = max(len(trip.name) for trip in plan)
-        outcomes = []
-        for number, trip in enumerate(plan, 1):
-            console.progress(number, len(plan), trip.name)
-            name, status, _, detail = outcome = _attempt(engine, trip, records)
-            outcomes.append(outcome)
-            console.line(f"{'FAILED' if status == 'failed' else status:<9}{name:<{width}}  {detail}".rstrip())
+        first = engine.info
+        software = info.introduce_software(console, first.backend)
+        unpaired = _other_accelerators(first)
+        has_index = ":" in (device_name or os.environ.get("DNNL_MEM_DEVICE", ""))
+        siblings = [] if has_index else [each for each in unpaired if each.backend == first.backend]
+        description = info.introduce_device(console, first)
+        outcomes = _check(engine, unpaired, console, records)
+        for device in siblings:
+            unpaired.remove(device)
+            info.introduce_device(console, device)
+            found = _check_sibling(device, unpaired, console, records)
+            outcomes += [each._replace(name=f"{device.name}: {each.name}") for each in found]
     statuses = [outcome.status for outcome in outcomes]
     totals = ", ".join(f"{statuses.count(status)} {status}" for status in ("passed", "failed", "skipped"))
-    passed = "failed" not in statuses
+    passed, names = "failed" not in statuses, ", ".join(each.name for each in (first, *siblings))
     console.line()
-    console.line(f"{engine.info.name}: {totals} in {sum(outcome.seconds for outcome in outcomes):.1f} s")
+    console.line(f"{names}: {totals} in {sum(outcome.seconds for outcome in outcomes):.1f} s")
     if not passed:
         console.line("Please send all of this output with your report.")
     checks = [outcome._asdict() for outcome in outcomes]
-    console.document({**software, "device": device, "checks": checks, "passed": passed})
+    console.document({**software, "device": description, "checks": checks, "passed": passed})
     return passed
+
+
+def _other_accelerators(device: dm.DeviceInfo) -> list[dm.DeviceInfo]:
+    """Those that the device is paired with. Sub-devices count as their parent."""
+    if device.backend in ("cpu", "sim"):
+        return []
+    whole = (each for each in dm.devices() if each.backend != "cpu" and "." not in each.name)
+    return [each for each in whole if each.name != device.name.partition(".")[0]]
+
+
+def _check_sibling(
+    device: dm.DeviceInfo, partners: list[dm.DeviceInfo], console: Console, records: list[logging.LogRecord]
+) -> list[Outcome]:
+    """A device that cannot be opened must not cost the report on the others."""
+    try:
+        engine = dm.Engine(device)
+    except dm.Error as error:
+        return [_show(Outcome("opening", "failed", 0.0, _explain(error)), 0, console)]
+    return _check(engine, partners, console, records)
+
+
+def _check(
+    engine: dm.Engine, partners: list[dm.DeviceInfo], console: Console, records: list[logging.LogRecord]
+) -> list[Outcome]:
+    *alone, release = round_trips.plan(engine.info)
+    plan = [*alone, *(trip for each in partners for trip in pair_trips.plan(each)), release]
+    records.clear()
+    width, outcomes = max(len(trip.name) for trip in plan), []
+    console.line()
+    for number, trip in enumerate(plan, 1):
+        console.progress(number, len(plan), trip.name)
+        outcomes.append(_show(_attempt(engine, trip, records), width, console))
+    return outcomes
+
+
+def _show(outcome: Outcome, width: int, console: Console) -> Outcome:
+    name, status, _, detail = outcome
+    console.line(f"{'FAILED' if status == 'failed' else status:<9}{name:<{width}}  {detail}".rstrip())
+    return outcome
 
 
 def _attempt(engine: dm.Engine, trip: RoundTrip, records: list[logging.LogRecord]) -> Outcome:

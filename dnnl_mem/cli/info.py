@@ -54,12 +54,12 @@ def introduce_software(console: Console, backend: str = "") -> dict[str, Any]:
 
 def introduce_device(console: Console, device: dm.DeviceInfo) -> dict[str, Any]:
     """Print what the device is and can do. Return the same for JSON."""
-    abilities = sorted(device.abilities)
+    abilities, whose = sorted(device.abilities), ", the host's" if device.integrated else ""
     console.line()
     console.line(f"{device.name}: {device.product}")
     console.line(f"  driver     {device.driver_version}")
     console.line(
-        f"  memory     {size_text(device.total_memory)}; largest allocation "
+        f"  memory     {size_text(device.total_memory)}{whose}; largest allocation "
         f"{size_text(device.max_allocation)}; page {size_text(device.page_size)}"
     )
     console.line(f"  kinds      {', '.join(device.kinds)}")

@@ -41,13 +41,14 @@ def test_the_check_passes(engine, ability, monkeypatch, capsys):
 def test_the_check_says_why_a_driver_has_no_kernels(device, reason):
     code = f"""
         import contextlib
-        from dnnl_mem.cli import main, round_trips
+        from dnnl_mem.cli import main, pair_trips, round_trips
         from tests.backends.level_zero.fake import FakeLevelZero
 
         plan = round_trips.plan
         round_trips.plan = lambda info: [trip for trip in plan(info) if trip.kernel]
+        pair_trips.plan = lambda info: []
         with FakeLevelZero().failing_builds() if {device!r} == "level_zero" else contextlib.nullcontext():
-            main(["check", {device!r}, "--json"])
+            main(["check", "{device}:0", "--json"])
     """
     checks = json.loads(run_python(code, env={"CUDA_DISABLE_PTX_JIT": "1"}).stdout)["checks"]
     assert [check["status"] for check in checks] == ["passed"] * 4
