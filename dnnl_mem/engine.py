@@ -55,8 +55,9 @@ class Engine(EngineHandle, Unique):
     """A device to allocate memory on.
 
     `device` is `"level_zero"`, `"cuda"`, `"ascend"`, `"cpu"` or `"sim"`, with an optional `:index`, or a
-    `SimulatedDevice`. `None` takes `DNNL_MEM_DEVICE`, else the best device present. A named device that is
-    missing raises `DeviceNotFoundError`. `staging_limit` caps the pinned bytes held for maps and transfers.
+    `SimulatedDevice`. `None` takes `DNNL_MEM_DEVICE`, else the best device present, a discrete one first,
+    with a warning if a better one cannot be used. A named device that is missing raises
+    `DeviceNotFoundError`. `staging_limit` caps the pinned bytes held for maps and transfers.
     `share_context` puts this device in another engine's Level Zero context.
     """
 
@@ -251,12 +252,12 @@ class Engine(EngineHandle, Unique):
         owner: object = None,
         host_accessible: bool = False,
     ) -> MemoryStorage:
-        """Borrow `nbytes` at an address, or a contiguous buffer, and detect the kind. Does not block.
+        """Borrow `nbytes` at an address, or a contiguous buffer, and detect the kind.
 
         The buffer, or `owner`, is kept alive for as long as the memory is in use. A raw address that the
         driver does not know is touched only if `host_accessible` vouches for it; but the CPU engine takes
         every address for host memory. An address inside an allocation of ours gives an alias of it. A range
-        that overruns its allocation raises `InvalidArgumentError`.
+        that overruns its allocation raises `InvalidArgumentError`. It blocks only to try a peer, once.
         """
         core = self._open_core()
         vouched = _checks.flag(host_accessible, "host_accessible")

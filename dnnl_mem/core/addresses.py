@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 
 from dnnl_mem.core import owners, pins
-from dnnl_mem.drivers.base import Kind
+from dnnl_mem.drivers import peers, registry
+from dnnl_mem.drivers.base import Allocation, Kind
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.layout import host
 from dnnl_mem.layout.host import Array
@@ -193,7 +195,15 @@ class Addresses:
             if not (first.paged and found.paged and found.base == end):
                 assert first.base is not None
                 raise _overrun(address, nbytes, first.base, end - first.base)
-        return first.kind
+        return first.kind if self._may_touch(first, address) else Kind.UNKNOWN
+
+    def _may_touch(self, found: Allocation, address: int) -> bool:
+        driver = self._context.driver
+        migrates = found.kind is Kind.SHARED and driver.traits.shared_maps_directly
+        if found.device is None or migrates or not peers.is_on_another_device(driver, found.device):
+            return True
+        with contextlib.closing(registry.open_peer(driver, found.device)) as owner:
+            return peers.may_touch(driver, owner, address)
 
 
 def pinned_in(pool: SleepState) -> int | None:

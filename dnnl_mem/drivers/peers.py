@@ -1,8 +1,8 @@
 """Whether one device may touch the memory of another, which takes more than the driver's word.
 
 Some boards report peer access, and then corrupt or refuse what crosses between the cards. So before the first
-direct copy, a pattern is moved each way. The verdict lasts for the process. If no trial can be made, as when a
-device is full, the answer is no, and the next question tries again.
+direct copy, a pattern is moved each way. The verdict lasts for the process, and a bad one holds for both
+devices. If no trial can be made, as when a device is full, the answer is no until the next question.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import logging
 import os
 from collections.abc import Hashable
 
+from dnnl_mem import _os
 from dnnl_mem.drivers.base import Direction, Driver, Kind
 from dnnl_mem.errors import DeviceLostError, Error
 
@@ -20,6 +21,7 @@ from dnnl_mem.errors import DeviceLostError, Error
 _TRIAL_BYTES = 256 << 10
 
 _log = logging.getLogger("dnnl_mem")
+_lock = _os.new_lock()
 _verdicts: dict[tuple[Hashable, Hashable], bool] = {}
 
 
@@ -33,18 +35,22 @@ def may_touch(driver: Driver, owner: Driver, address: int) -> bool:
     found = owner.query(address)
     if is_on_another_device(owner, found.device) or (found.paged and not owner.traits.peers_reach_pages):
         return False
-    if not driver.can_reach(owner):
-        _log.info("%s cannot reach %s, so copies pass through the host", driver.info.name, owner.info.name)
-        return False
-    if pair not in _verdicts:
+    with _lock:
         try:
-            _verdicts[pair] = _passes_trial(driver, owner)
-        except MemoryError:
-            pass
+            if not driver.can_reach(owner):
+                _log.info("%s cannot reach the memory of %s", driver.info.name, owner.info.name)
+                return False
+            if pair not in _verdicts and not _verdicts.setdefault(pair, _passes_trial(driver, owner)):
+                _verdicts[pair[::-1]] = False
+        except DeviceLostError:
+            raise
+        except Error as error:
+            _log.info("%s could not try %s: %s", driver.info.name, owner.info.name, str(error))
+            return False
         finally:
             if not _verdicts.get(pair):
                 driver.stop_reaching(owner)
-    return _verdicts.get(pair, False)
+        return _verdicts[pair]
 
 
 def is_on_another_device(driver: Driver, device: str | None) -> bool:
@@ -73,6 +79,7 @@ def _passes_trial(driver: Driver, owner: Driver) -> bool:
             names = driver.info.name, owner.info.name
             _log.info("a direct copy between %s and %s %s, so copies pass through the host", *names, fault)
             return False
+    _log.info("%s reaches the memory of %s directly", driver.info.name, owner.info.name)
     return True
 
 

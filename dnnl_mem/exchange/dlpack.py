@@ -13,6 +13,7 @@ import numpy as np
 
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import Core
+from dnnl_mem.drivers import peers
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.dialect import HOST, HOST_TYPES, UNORDERED, Device
 from dnnl_mem.exchange import capsule, frameworks, handover
@@ -270,13 +271,12 @@ def _is_host(core: Core, device: Device) -> bool:
 
 
 def _check_reachable(core: Core, lease: Lease, address: int) -> None:
-    name = core.driver.info.name
-    if lease.origin.kind is Kind.UNKNOWN:
+    driver, name, kind = core.driver, core.driver.info.name, lease.origin.kind
+    if kind is Kind.UNKNOWN or (kind is Kind.DEVICE and not driver.dialect.exact_index):
+        if peers.is_on_another_device(driver, owner := driver.query(address).device):
+            raise ExchangeError(f"the tensor is on {owner}, not {name}; use an engine on that device")
+    if kind is Kind.UNKNOWN:
         raise ExchangeError(
             f"{name} does not know the tensor's memory at {address:#x}, so it belongs to another device or "
             "context; borrow the framework's context with Engine.from_native"
         )
-    if not core.driver.dialect.exact_index and lease.origin.kind is Kind.DEVICE:
-        owner = core.driver.query(address).device or name
-        if owner.partition(".")[0] != name.partition(".")[0]:
-            raise ExchangeError(f"the tensor is on {owner}, not {name}; use an engine on that device")

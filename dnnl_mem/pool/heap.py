@@ -29,6 +29,7 @@ from typing import NamedTuple, TypeVar
 from weakref import ref
 
 from dnnl_mem import _os
+from dnnl_mem._caller import finalizer
 from dnnl_mem._interrupts import if_free
 from dnnl_mem.drivers.base import CapturedError
 from dnnl_mem.errors import DeviceLostError, Error, OutOfMemoryError
@@ -477,6 +478,7 @@ class Heap:
         self._busy = False
 
 
+@finalizer
 def _collect(
     heap_ref: ref[Heap], cache_ref: ref[Cache], finalizing: Callable[[], bool] = sys.is_finalizing
 ) -> None:

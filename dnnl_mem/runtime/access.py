@@ -39,7 +39,7 @@ from dnnl_mem.runtime.claims import table as _claims
 from dnnl_mem.runtime.context import release
 from dnnl_mem.runtime.frameworks import Frameworks
 from dnnl_mem.runtime.lease import DECLARED, Lease, SleepState, with_bases
-from dnnl_mem.runtime.queue import Queue, UnknownQueues
+from dnnl_mem.runtime.queue import Queue
 
 T = TypeVar("T")
 _Arguments = TypeVarTuple("_Arguments")
@@ -120,8 +120,9 @@ def check_usable(lease: Lease, nbytes: int, action: str) -> None:
     if nbytes and not origin.host_accessible and origin.kind is Kind.UNKNOWN:
         raise MapError(
             f"cannot {action} the memory at {lease.block.address:#x}: {origin.context.driver.info.name} "
-            "does not know it, so it may belong to another context; if the host can touch it, wrap it "
-            "with host_accessible=True"
+            "does not know it, so it may belong to another context, or to a device that this one cannot "
+            "safely reach; copy it from an engine there, or if the host can touch it, wrap it with "
+            "host_accessible=True"
         )
 
 
@@ -522,7 +523,7 @@ def _declare(queue: Queue, lease: Lease, ordered: bool) -> None:
         # The graph is replayed on the framework's current queue.
         undeclared.share(lease)
     ordering.guard(lease)
-    if isinstance(queue, UnknownQueues) and (keeper := lease.origin.keeper) is not None:
+    if not queue.serves_finalizers and (keeper := lease.origin.keeper) is not None:
         keeper.forbid_waiting()
 
 

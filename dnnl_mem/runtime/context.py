@@ -18,6 +18,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dnnl_mem import _os
+from dnnl_mem._caller import finalizer
 from dnnl_mem.drivers.base import Driver
 from dnnl_mem.errors import DeviceLostError, Error, UnsupportedError
 
@@ -76,6 +77,7 @@ class Context:
         self.forked = not self.driver.traits.survives_fork
 
 
+@finalizer
 def _finalize(watch: object, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     if not finalizing() and (entry := _finalizers.pop(id(watch), None)) is not None and not entry[1].forked:
         entry[2](*entry[3])

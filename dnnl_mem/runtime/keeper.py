@@ -19,6 +19,7 @@ from itertools import islice
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NamedTuple, Protocol
 
+from dnnl_mem._caller import finalizer
 from dnnl_mem.runtime.context import Context, release
 
 # An owner that holds more objects than this is taken to have a finalizer among them.
@@ -69,12 +70,14 @@ class Keeper:
         if (root := _roots.get(id(self))) is not None and root.held:
             root.held[:] = [self._owner]
 
+    @finalizer
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing() and (root := _roots.pop(id(self), None)) is not None and not root.context.forked:
             owner, self._owner = self._owner, None
             root.end(owner)
 
 
+@finalizer
 def _wait_if_garbage(key: int, _: object) -> None:
     if (root := _roots.get(key)) is not None and not root.context.forked:
         for queue in root.users():

@@ -126,6 +126,8 @@ def guard(lease: Lease, give_back: Sequence[GiveBack] = ()) -> None:
         users = partial(_last_users, lease.block, bool(give_back))
         end = partial(_end_loan, origin.context, users, lenders, give_back)
         origin.keeper = Keeper(origin.context, origin.owner, end, users)
+        if origin.home is not None and not origin.home.serves_finalizers:
+            origin.keeper.forbid_waiting()
 
 
 def _last_users(block: Block, taken_away: bool) -> list[Queue]:

@@ -266,18 +266,11 @@ class Router:
     def _copy_blocking(self, queue: Queue, dst: Region, src: Region) -> None:
         """Copy what the device cannot queue: between two engines, two byte orders, or scattered runs."""
         (to, dst_queue), (source, src_queue) = self._route_of(queue, dst), self._route_of(queue, src)
-        plain = all(side.dense and side.lease.origin.kind is Kind.DEVICE for side in (dst, src))
-        if plain and to is not source and dst.dtype == src.dtype:
-            access.check_can_wait(queue, "copy between engines")
-            # If our device may not touch the other's memory, that one may still touch ours.
-            ways = [(dst_queue, src), (src_queue, dst)]
-            for carrier, far in ways if to is self else ways[::-1]:
-                driver, owner = carrier.context.driver, far.lease.origin.context.driver
-                if not carrier.is_captured() and peers.may_touch(driver, owner, far.address):
-                    copy = partial(driver.copy, carrier.handle, dst.address, src.address, dst.nbytes, _ACROSS)
-                    first = None if carrier is queue else queue.wait
-                    access.submit_and_wait(carrier, dst, src, None, first, copy)
-                    return
+        if to is not source:
+            if _copy_directly(queue, dst, src, [(dst_queue, src), (src_queue, dst)]):
+                return
+            # The caller cannot order a queue of the other engine, and a small upload would follow no guest.
+            access.wait_for_users(dst.lease)
         for each in (dst_queue, src_queue):
             access.check_can_wait(each, "make a copy that has to pass through the host")
         if src.lease.origin.maps_directly and src.rows is None:
@@ -314,6 +307,19 @@ def _assign(dst: Side, src: Side) -> None:
         # NumPy itself gets `a[::2] = a[:5]` wrong.
         values = reclaiming(values.copy)
     table[... if picked is None else picked] = values
+
+
+def _copy_directly(queue: Queue, dst: Region, src: Region, ways: list[tuple[Queue, Region]]) -> bool:
+    """Copy between engines if one of the `ways` allows it. Each is a queue, and the other engine's side."""
+    plain = all(side.dense and side.lease.origin.kind is Kind.DEVICE for side in (dst, src))
+    for carrier, far in ways if ways[0][0] is queue else ways[::-1]:
+        access.check_can_wait(carrier, "copy between engines")
+        driver, owner = carrier.context.driver, far.lease.origin.context.driver
+        if plain and dst.dtype == src.dtype and peers.may_touch(driver, owner, far.address):
+            copy = partial(driver.copy, carrier.handle, dst.address, src.address, dst.nbytes, _ACROSS)
+            access.submit_and_wait(carrier, dst, src, None, None if carrier is queue else queue.wait, copy)
+            return True
+    return False
 
 
 def _bounces(dst: Region, src: Region) -> Iterator[tuple[Region, Array, Region]]:

@@ -47,6 +47,15 @@ def test_the_copy_follows_work_on_both_engines(engine, other):
         assert_holds(ours, 2)
 
 
+@pytest.mark.parametrize("kind", ["device", "host"])
+def test_a_small_copy_follows_the_work_of_any_stream_on_its_destination(engine, other, kind):
+    ours, theirs = store(engine, noise(64), kind), other.allocate(64)
+    with dm.Stream(other) as stream:
+        stream.fill(theirs, 2)
+        engine.service_stream.copy(theirs, ours)
+        assert_holds(theirs, noise(64))
+
+
 def test_strided_views_cross(engine, other):
     values, expected = np.arange(48.0).reshape(6, 8), np.zeros((6, 4))
     target = engine.upload(expected)

@@ -3,8 +3,8 @@
 - Each adoption gets a negative number, unlike any handle. A lender may reset its event and lend it again,
   so what we learn of it holds for one adoption.
 - The host polls an event only if the driver says that it is host-visible and flushes the device's caches.
-  For any other event, a new list waits for it and then signals a proxy. That list is made only at the host's
-  first wait, because a waiting list can hold up the hardware queue that it shares with others.
+  For any other event, a list of its own waits for it and then signals a proxy. That is queued only at the
+  host's first wait, because a waiting list can hold up the hardware queue that it shares with others.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import attrs
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.events import CLOSING_WAIT_SECONDS, Events
+from dnnl_mem.drivers.level_zero.list_source import ListSource
 from dnnl_mem.drivers.level_zero.lists import SIGNAL_SECONDS, CommandList
 from dnnl_mem.errors import Error, InvalidArgumentError
 
@@ -27,15 +28,16 @@ class _Adoption:
     handle: int
     device: Device
     host_visible: bool
-    proxies: list[int] = attrs.Factory(list)
-    """Racing threads may each make one."""
+    proxies: list[tuple[int, CommandList]] = attrs.Factory(list)
+    """An event of ours that follows it, and the list that signals that. Racing threads may each make one."""
 
 
 class BorrowedEvents:
     """The adopted events of one context."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, source: ListSource) -> None:
         self._events = events
+        self._source = source
         self._numbers = itertools.count(-1, -1)
         self._adoptions: dict[int, _Adoption] = {}
 
@@ -70,16 +72,19 @@ class BorrowedEvents:
         if adoption.host_visible:
             return self._events.wait_natively(adoption.handle, timeout, adoption.device.watchdog)
         if not adoption.proxies:
-            proxy_list = CommandList.create(adoption.device, self._events, copies=False)
-            # The native list outlives `close` until its proxy is reset.
-            with contextlib.closing(proxy_list):
-                adoption.proxies.append(proxy_list.signal(adoption.handle))
+            proxy_list = self._source.take(adoption.device, copies=False)
+            try:
+                adoption.proxies.append((proxy_list.signal(adoption.handle), proxy_list))
+            except Error:
+                proxy_list.close()
+                raise
             timeout = None if timeout is None else max(timeout, SIGNAL_SECONDS)
-        return self._events.wait(adoption.proxies[0], timeout)
+        return self._events.wait(adoption.proxies[0][0], timeout)
 
     def disown(self, event: int) -> None:
-        for proxy in self._adoptions.pop(event).proxies:
+        for proxy, proxy_list in self._adoptions.pop(event).proxies:
             # The lender may reset the event next, and a list that had not got past it would never do so.
             with contextlib.suppress(Error):
                 self._events.wait(proxy, CLOSING_WAIT_SECONDS)
             self._events.release(proxy)
+            proxy_list.close()

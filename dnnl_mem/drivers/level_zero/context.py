@@ -11,13 +11,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_uint8
+from typing import NamedTuple
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.level_zero import api, settings
 from dnnl_mem.drivers.level_zero.borrowed_events import BorrowedEvents
 from dnnl_mem.drivers.level_zero.discovery import Device, Platform
 from dnnl_mem.drivers.level_zero.events import Events
-from dnnl_mem.drivers.level_zero.launches import Launch
+from dnnl_mem.drivers.level_zero.list_source import ListSource
 from dnnl_mem.drivers.level_zero.lists import CommandList
 from dnnl_mem.drivers.level_zero.loader import OUT_OF_MEMORY, failure
 from dnnl_mem.drivers.level_zero.module import Module
@@ -29,6 +30,13 @@ _lock = threading.RLock()
 _contexts: dict[int, LevelZeroContext] = {}
 # The context of each piece of device or shared memory that we made, by its first address.
 _allocated_in: dict[int, LevelZeroContext] = {}
+
+
+class _Resident(NamedTuple):
+    kind: Kind
+    source: Device
+    nbytes: int
+    residency: Residency
 
 
 class LevelZeroContext:
@@ -44,12 +52,14 @@ class LevelZeroContext:
         self.is_default = self.handle == platform.default_context
         self.members: list[Device] = []
         self._closing = False
+        self.has_pages = False
         self.lists: dict[int, CommandList] = {}
         self.events = Events(self.ze, self.handle)
-        self.borrowed_events = BorrowedEvents(self.events)
+        self.list_source = ListSource(self.ze, self.events)
+        self.borrowed_events = BorrowedEvents(self.events, self.list_source)
         self._modules: dict[Device, Module] = {}
         self._peers: dict[tuple[Device, Device], bool] = {}
-        self._resident: dict[int, tuple[Kind, Device, int]] = {}
+        self._resident: dict[int, _Resident] = {}
 
     @classmethod
     def join(cls, device: Device, handle: int | None) -> LevelZeroContext:
@@ -88,6 +98,7 @@ class LevelZeroContext:
             return
         try:
             self.events.destroy()
+            self.list_source.destroy()
             for module in self._modules.values():
                 module.destroy()
             if self._owned:
@@ -100,11 +111,6 @@ class LevelZeroContext:
 
     def module(self, device: Device) -> Module:
         return self._modules.get(device) or self._modules.setdefault(device, Module(self.handle, device))
-
-    def launch(self, stream: int, launch: Launch) -> None:
-        """A borrowed list may be another device's, and needs that device's build of the kernel."""
-        commands = self.lists[stream]
-        self.module(commands.device).launch(commands, launch)
 
     def use_list(self, handle: int, describe: Callable[[], CommandList]) -> None:
         """Count one more use of a list. `describe` is called if it is the first."""
@@ -122,7 +128,7 @@ class LevelZeroContext:
                 return
         try:
             if busy:
-                # A list is destroyed only after its events.
+                # The context waits for its released events before it destroys the lists.
                 self.events.release(commands.record())
             commands.close()
         except Error:
@@ -169,14 +175,17 @@ class LevelZeroContext:
         """Whether we made the memory at `base` in another context. Intel's queries ignore the context."""
         return _allocated_in.get(base, self) is not self
 
-    def add_memory(self, kind: Kind, source: Device, address: int, nbytes: int) -> None:
+    def add_memory(self, kind: Kind, source: Device, address: int, nbytes: int, paged: bool = False) -> None:
         """Record new memory and make it resident as the settings say, also on devices that join later."""
         if kind is not Kind.HOST:
             _allocated_in[address] = self
-        if self._residency[kind] is not Residency.NONE:
-            self._resident[address] = (kind, source, nbytes)
+        self.has_pages |= paged
+        # Making a page resident on a peer imports it there, for longer than it is mapped.
+        residency = min(self._residency[kind], Residency.OWN if paged else Residency.PEERS)
+        if residency is not Residency.NONE:
+            self._resident[address] = memory = _Resident(kind, source, nbytes, residency)
             for device in dict.fromkeys([source, *self.members]):
-                self._make_resident_on(device, kind, source, address, nbytes)
+                self._make_resident_on(device, address, memory)
 
     @contextlib.contextmanager
     def removing_memory(self, address: int) -> Iterator[None]:
@@ -186,13 +195,12 @@ class LevelZeroContext:
 
     def _extend_residency(self, device: Device) -> None:
         if self.members.count(device) == 1:
-            for address, (kind, source, nbytes) in self._resident.copy().items():
-                self._make_resident_on(device, kind, source, address, nbytes)
+            for address, memory in self._resident.copy().items():
+                self._make_resident_on(device, address, memory)
 
-    def _make_resident_on(
-        self, device: Device, kind: Kind, source: Device, address: int, nbytes: int
-    ) -> None:
-        with_peers = self._residency[kind] is Residency.PEERS
+    def _make_resident_on(self, device: Device, address: int, memory: _Resident) -> None:
+        kind, source, nbytes, residency = memory
+        with_peers = residency is Residency.PEERS
         if kind is Kind.HOST or device is source or (with_peers and self.reaches(device, source)):
             status = self.ze.zeContextMakeMemoryResident(self.handle, device.handle, address, nbytes)
             # Any other failure means that the driver lacks the feature, and the memory works without it.

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from dnnl_mem.drivers import host_walks
 from dnnl_mem.drivers.base import Direction, Walk
@@ -26,29 +26,25 @@ _BUFFER_BYTES = 16 << 20
 class Copies:
     """The copies and fills of one driver. `is_ours` says whether it allocated an address."""
 
-    def __init__(
-        self, lists: Mapping[int, CommandList], imports: HostImport | None, is_ours: Callable[[int], object]
-    ) -> None:
-        self._lists = lists
+    def __init__(self, imports: HostImport | None, is_ours: Callable[[int], object]) -> None:
         self._imports = imports
         self._is_ours = is_ours
         # After an interrupted wait the device may still use a buffer, which then stays here.
         self._buffers: dict[int, object] = {}
 
-    def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+    def copy(self, commands: CommandList, dst: int, src: int, nbytes: int, direction: Direction) -> None:
         if nbytes > boundaries.room(dst) or nbytes > boundaries.room(src):
             for offset, size in boundaries.pieces(nbytes, dst, src):
-                self.copy(stream, dst + offset, src + offset, size, direction)
+                self.copy(commands, dst + offset, src + offset, size, direction)
             return
         far_dst = direction in TO_HOST and self._is_too_far(dst, nbytes)
         far_src = direction in FROM_HOST and self._is_too_far(src, nbytes)
         if far_dst or far_src:
-            self._copy_through_buffer(stream, dst, src, nbytes, far_dst, far_src)
+            self._copy_through_buffer(commands, dst, src, nbytes, far_dst, far_src)
         else:
-            self._lists[stream].copy(dst, src, nbytes)
+            commands.copy(dst, src, nbytes)
 
-    def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
-        commands = self._lists[stream]
+    def fill(self, commands: CommandList, address: int, pattern: bytes, nbytes: int) -> None:
         if self._imports is None or self._is_ours(address):
             commands.fill(address, pattern, nbytes)
             return
@@ -67,9 +63,8 @@ class Copies:
         return offset is not None and offset + nbytes > boundaries.MAX_OFFSET
 
     def _copy_through_buffer(
-        self, stream: int, dst: int, src: int, nbytes: int, far_dst: bool, far_src: bool
+        self, commands: CommandList, dst: int, src: int, nbytes: int, far_dst: bool, far_src: bool
     ) -> None:
-        commands = self._lists[stream]
         buffer = ctypes.create_string_buffer(min(nbytes, _BUFFER_BYTES))
         middle = ctypes.addressof(buffer)
         commands.synchronize(None)

@@ -23,6 +23,8 @@ _INTEL = 0x8086
 _INTEL_BASE_VERSION = 0x01030000
 # Before this build, Intel's zeDeviceSynchronize may crash.
 _FIRST_BUILD_THAT_SYNCHRONIZES = 36015
+# From release 23.26 until 24.31, a kernel remembers every page of a reservation that it was ever given.
+_BUILDS_WHOSE_KERNELS_KEEP_PAGES = range(26690, 30508)
 _VIRTUAL_PAGE = 2 << 20
 
 
@@ -60,6 +62,8 @@ class Device:
     watchdog: Watchdog
     can_synchronize: bool
     """It is safe to try `zeDeviceSynchronize`."""
+    kernels_keep_pages: bool
+    """A kernel that was given pages goes on using them after they are freed."""
     ordinal: int
     """The queue group of our command lists."""
     fill_limits: tuple[int, ...]
@@ -208,6 +212,7 @@ def _add_device(
         budget=Budget(name, info.total_memory, larger_budget),
         watchdog=Watchdog(ze, handle),
         can_synchronize=build is None or build >= _FIRST_BUILD_THAT_SYNCHRONIZES,
+        kernels_keep_pages=build in _BUILDS_WHOSE_KERNELS_KEEP_PAGES,
         ordinal=next(computes, 0),
         fill_limits=tuple(group.maxMemoryFillPatternSize for group in groups) or (1,),
         virtual_page_size=virtual_page_size and max(virtual_page_size, _VIRTUAL_PAGE),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from ctypes import byref
 
@@ -12,7 +13,7 @@ from dnnl_mem.drivers.level_zero.copies import Copies
 from dnnl_mem.drivers.level_zero.dialect import SyclDialect
 from dnnl_mem.drivers.level_zero.discovery import BACKEND, Device
 from dnnl_mem.drivers.level_zero.ipc import DmaBufIpc
-from dnnl_mem.drivers.level_zero.lists import CommandList
+from dnnl_mem.drivers.level_zero.launches import Launch
 from dnnl_mem.drivers.level_zero.loader import failure
 from dnnl_mem.drivers.level_zero.memory import Memory
 from dnnl_mem.drivers.level_zero.strided import RegionCopy, SpirvRowKernel, SpirvStridedKernel
@@ -33,7 +34,7 @@ class LevelZeroDriver(Driver):
         self._events = self._context.events
         self._borrowed = self._context.borrowed_events
         self._memory = Memory(self._context, device)
-        self._copies = Copies(self._lists, device.platform.host_import, self._memory.allocations.find)
+        self._copies = Copies(device.platform.host_import, self._memory.allocations.find)
         self.info = device.info
         self.native = NativeHandles(self._context.handle, device.handle, device.platform.handle)
         self.traits = Traits(
@@ -43,15 +44,16 @@ class LevelZeroDriver(Driver):
             fill_widths=fills.widths(device),
             # The driver imports only one page for a peer, and goes on using that after it is unmapped.
             peers_reach_pages=False,
+            finalizers_use_borrowed_queues=False,
             variable_prefixes=settings.PREFIXES,
             event_domain=(BACKEND, self._context.handle),
         )
         self.dialect = SyclDialect(device, self._context)
         self.host_registration = device.platform.host_import
-        module = self._context.module(device)
-        self.strided_kernel = SpirvStridedKernel(module.is_ready, self._context.launch)
-        self.row_kernel = SpirvRowKernel(module.is_ready, self._context.launch)
-        self.copy_2d = RegionCopy(self._lists, self._copies, self._memory.offset)
+        self._module = self._context.module(device)
+        self.strided_kernel = SpirvStridedKernel(self._can_launch, self._launch)
+        self.row_kernel = SpirvRowKernel(self._can_launch, self._launch)
+        self.copy_2d = RegionCopy(self._run, self._copies, self._memory.offset)
         if device.virtual_page_size is not None:
             self.virtual_memory = LevelZeroVirtualMemory(self._context, device, device.virtual_page_size)
         if "ipc" in self.info.abilities:
@@ -94,7 +96,7 @@ class LevelZeroDriver(Driver):
 
     def create_stream(self, priority: Priority = Priority.NORMAL) -> int:
         try:
-            commands = CommandList.create(self._device, self._events, priority)
+            commands = self._context.list_source.take(self._device, priority)
         except (DriverError, UnsupportedError) as error:
             # Intel's driver fails where it has no hardware context of low priority.
             if priority is Priority.NORMAL or isinstance(error, DeviceLostError):
@@ -107,7 +109,7 @@ class LevelZeroDriver(Driver):
         self._context.drop_list(stream)
 
     def adopt_stream(self, stream: int) -> None:
-        self._context.use_list(stream, lambda: CommandList.borrow(self._device, self._events, stream))
+        self._context.use_list(stream, lambda: self._context.list_source.borrow(self._device, stream))
         try:
             runs_on = self._lists[stream].device
             if not self._context.reaches(runs_on, self._device):
@@ -126,10 +128,10 @@ class LevelZeroDriver(Driver):
         return self._context.exclusive(stream)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int, direction: Direction) -> None:
-        self._copies.copy(stream, dst, src, nbytes, direction)
+        self._run(stream, self._copies.copy, dst, src, nbytes, direction)
 
     def fill(self, stream: int, address: int, pattern: bytes, nbytes: int) -> None:
-        self._copies.fill(stream, address, pattern, nbytes)
+        self._run(stream, self._copies.fill, address, pattern, nbytes)
 
     def synchronize(self, stream: int, timeout: float | None) -> bool:
         return self._lists[stream].synchronize(timeout)
@@ -175,3 +177,17 @@ class LevelZeroDriver(Driver):
 
     def close(self) -> None:
         self._context.leave(self._device)
+
+    def _run(self, stream: int, work: Callable[..., object], *args: object) -> None:
+        self._lists[stream].run(self._device, work, *args)
+
+    def _can_launch(self) -> bool:
+        if self._context.has_pages and self._device.kernels_keep_pages:
+            self._module.disable(
+                "beside virtual memory they can crash this driver; update it to release 24.31"
+            )
+        return self._module.is_ready()
+
+    def _launch(self, stream: int, launch: Launch) -> None:
+        # A borrowed list may be a sub-device's, and needs that one's build of the kernel.
+        self._run(stream, lambda commands: self._context.module(commands.device).launch(commands, launch))

@@ -1,31 +1,27 @@
-"""Recycled events, and the destruction of the lists that signal them.
+"""Recycled events.
 
 Level Zero forbids resetting or destroying an event while a list may still signal it or wait on it. Intel's
 driver also writes to the list that signalled an event when that event is polled or reset, so the list must
-still exist. Therefore:
+still exist, as ours do until the events are destroyed. Therefore:
 
 - Each wait also signals a second event, its *completion*, which shows that the list has got past the wait.
 - A released event is reset only once it and all its completions are signalled.
-- A list of ours is destroyed only once every event that it signalled has been reset.
 - A borrowed list's lender may destroy it at any time, so its events are never polled or reset. A list of ours
   waits for each and signals a *proxy*, which the caller gets. Resetting the proxy destroys the original.
 - No list waits for an event until its postponed signal has been appended: lists share hardware queues,
   where a wait that came before its signal would never end. If the driver refuses the signal, waits raise.
 - Each event is in one place at a time: with the caller, among another's completions, behind a proxy,
   released or idle. It moves by single deque and dict operations, so threads and finalizers need no lock. An
-  interrupt can at worst keep an event and its list until `destroy`.
+  interrupt can at worst keep an event until `destroy`.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from collections import deque
 from collections.abc import Callable
 from ctypes import byref
-
-import attrs
 
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.list_lock import Postponed
@@ -40,14 +36,6 @@ _POLLS_PER_TAKE = 3
 # Ctrl-C gets through only between calls to the driver.
 _WAIT_SLICE_SECONDS = 0.05
 CLOSING_WAIT_SECONDS = 1.0
-
-
-@attrs.frozen(eq=False)
-class Signaller:
-    """A command list, and the watchdog of its device."""
-
-    handle: int
-    watchdog: Watchdog
 
 
 class Events:
@@ -65,29 +53,29 @@ class Events:
         self._being_awaited: list[int] = []
         self._originals: dict[int, int] = {}
         self._postponed: dict[int, Postponed] = {}
-        self._signallers: dict[int, Signaller] = {}
-        self._closed_lists: dict[Signaller, int] = {}
+        # For each event in use, that of the device which signals it.
+        self._watchdogs: dict[int, Watchdog] = {}
         self._released: deque[int] = deque()
         self._idle: deque[int] = deque()
 
-    def take(self, signaller: Signaller) -> int:
-        """An unsignalled event. The caller must have `signaller` signal it, or else call `put_back`."""
+    def take(self, watchdog: Watchdog) -> int:
+        """An unsignalled event. The caller must have a list signal it, or else call `put_back`."""
         self._recycle(self._released, _POLLS_PER_TAKE)
         try:
             event = self._idle.pop()
         except IndexError:
             event = self._create()
-        self._signallers[event] = signaller
+        self._watchdogs[event] = watchdog
         return event
 
     def put_back(self, event: int) -> None:
         """Return an event that no list was given."""
-        del self._signallers[event]
+        del self._watchdogs[event]
         self._idle.append(event)
 
     def is_ours(self, handle: int) -> bool:
         """Whether we made an event. Raises if it has been released and is not in use again."""
-        if handle in self._slots and (handle not in self._signallers or handle in self._released.copy()):
+        if handle in self._slots and (handle not in self._watchdogs or handle in self._released.copy()):
             raise InvalidArgumentError(
                 f"event {handle:#x} was ours and has been released; keep an Event while its handle is in use"
             )
@@ -138,7 +126,7 @@ class Events:
 
     def put_behind(self, proxy: int, event: int) -> None:
         """Keep a borrowed list's `event` untouched until `proxy` is reset, and then destroy it."""
-        del self._signallers[event]
+        del self._watchdogs[event]
         self._originals[proxy] = event
 
     def wait(self, event: int, timeout: float | None) -> bool:
@@ -147,7 +135,7 @@ class Events:
             if not self.wait_until_appended(event, timeout):
                 return False
             timeout = timeout and max(timeout - (time.monotonic() - start), 0)
-        return self.wait_natively(event, timeout, self._signallers[event].watchdog)
+        return self.wait_natively(event, timeout, self._watchdogs[event])
 
     def wait_natively(self, event: int, timeout: float | None, watchdog: Watchdog) -> bool:
         """Wait for anyone's event that the host can see."""
@@ -168,13 +156,6 @@ class Events:
         if event not in self._being_awaited:
             self._released.append(event)
 
-    def destroy_list(self, signaller: Signaller) -> None:
-        """Destroy a list of ours: now, or else when the last event that it signalled is reset."""
-        with contextlib.suppress(Error):
-            self._recycle(self._released, len(self._released))
-        self._closed_lists[signaller] = signaller.handle
-        self._destroy_if_unused(signaller)
-
     def wait_for_released(self) -> bool:
         """Wait a second at most for lists to finish with the released events; return whether they have."""
         deadline = time.monotonic() + CLOSING_WAIT_SECONDS
@@ -186,13 +167,11 @@ class Events:
             return True
 
     def destroy(self) -> None:
-        """Destroy every event, and the lists that were kept for them. No list may use one any more."""
-        for table in (self._released, self._idle, self._originals, self._postponed, self._signallers):
+        """Destroy every event. No list may use one any more."""
+        for table in (self._released, self._idle, self._originals, self._postponed, self._watchdogs):
             table.clear()
         for event in list(self._slots):
             self._destroy_event(event)
-        for signaller in list(self._closed_lists):
-            self._destroy_if_unused(signaller)
         self.stamps.destroy()
         self._free_slots.clear()
         self._ze.release_all("zeEventPoolDestroy", self._pools)
@@ -215,7 +194,7 @@ class Events:
                 if not completions:
                     self._reset(event)
         finally:
-            unused = event not in self._signallers
+            unused = event not in self._watchdogs
             (self._idle if unused else events).append(event)
         return unused
 
@@ -226,16 +205,7 @@ class Events:
         self._ze.call("zeEventHostReset", event)
         self._postponed.pop(event, None)
         self.stamps.forget(event)
-        signaller = self._signallers.pop(event)
-        # The list's stream has been closed, so nobody could act on an error. `destroy` tries again.
-        with contextlib.suppress(Error):
-            self._destroy_if_unused(signaller)
-
-    def _destroy_if_unused(self, signaller: Signaller) -> None:
-        if signaller in self._closed_lists and signaller not in self._signallers.copy().values():
-            with removing(self._closed_lists, signaller) as handle:
-                if handle is not None:
-                    self._ze.release("zeCommandListDestroy", handle)
+        del self._watchdogs[event]
 
     def _destroy_event(self, event: int) -> None:
         slot = self._slots[event]

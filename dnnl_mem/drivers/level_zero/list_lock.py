@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from dnnl_mem._interrupts import acquiring, calls_under
+from dnnl_mem.drivers.level_zero import page_lock
 
 # How often a thread that waits for the lock looks for an exclusive section, and for postponed calls.
 _SLICE_SECONDS = 0.001
@@ -37,7 +38,11 @@ class ListLock:
 
     def call(self, function: Callable[[], _T]) -> _T:
         """Call a native or built-in function, after any exclusive section of another thread."""
-        while not (results := [*calls_under(self._lock, (function,), _SLICE_SECONDS)]):
+
+        def attempt() -> list[_T]:
+            return [*calls_under(self._lock, (function,), _SLICE_SECONDS)]
+
+        while not (results := page_lock.try_to_append(attempt)):
             _make_postponed_calls()
         return results[0]
 

@@ -6,6 +6,8 @@
 - A list that is not known to be in-order (an old loader or driver, or a borrowed list) gets a barrier on each
   side of every command, and is waited for through an event. The lock is held from the first barrier to the
   command, or another thread's work could come between them and run beside the command.
+- A borrowed list's lender takes none of our locks, and a finalizer can run on any thread at any time. So a
+  finalizer is refused the list, as it would be a queue that is being captured.
 """
 
 from __future__ import annotations
@@ -15,18 +17,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_uint8, c_uint32, c_void_p
+from ctypes import byref, c_void_p
 from functools import partial
 from operator import call, itemgetter
+from typing import TypeVarTuple
 
-from dnnl_mem.drivers.base import Priority
+from dnnl_mem._caller import in_finalizer
+from dnnl_mem.drivers.base import CapturedError, Priority
 from dnnl_mem.drivers.level_zero import api, fills
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.discovery import Device
-from dnnl_mem.drivers.level_zero.events import Events, Signaller
+from dnnl_mem.drivers.level_zero.events import Events
 from dnnl_mem.drivers.level_zero.list_lock import ListLock, Postponed
 from dnnl_mem.drivers.level_zero.loader import failure
-from dnnl_mem.errors import DriverError, Error, InvalidArgumentError
+from dnnl_mem.errors import Error
 
 _BARRIER = "zeCommandListAppendBarrier"
 _SYNCHRONIZE = "zeCommandListHostSynchronize"
@@ -36,89 +40,58 @@ SIGNAL_SECONDS = 0.001
 _LOCKED_WAIT_SECONDS = 0.001
 _PATTERNS_BEFORE_POLL = 64
 _PATTERNS_BEFORE_WAIT = 16_384
-_PRIORITIES = {
-    Priority.HIGH: api.COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH,
-    Priority.NORMAL: api.COMMAND_QUEUE_PRIORITY_NORMAL,
-    Priority.LOW: api.COMMAND_QUEUE_PRIORITY_PRIORITY_LOW,
-}
+
+_Arguments = TypeVarTuple("_Arguments")
 
 
 class CommandList:
-    """One immediate list. The length of `users` counts its creation and its adoptions."""
+    """One immediate list. The length of `users` counts its creation and its adoptions.
 
-    def __init__(self, device: Device, events: Events, handle: int, *, in_order: bool, owned: bool) -> None:
+    `take` gives further lists of ours. `give_back` takes this one when it closes, unless it is borrowed.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        events: Events,
+        handle: int,
+        in_order: bool,
+        take: Callable[[Device, Priority, bool], CommandList],
+        give_back: Callable[[CommandList], object] | None,
+    ) -> None:
         self.handle = handle
         self.device = device
         self.users: list[None] = []
         self._ze = device.platform.ze
         self._events = events
-        self._signaller = Signaller(handle, device.watchdog)
         self._in_order = in_order
-        self._owned = owned
+        self._take = take
+        self._give_back = give_back
+        self._owned = give_back is not None
         self._lock = ListLock()
         self._closing = threading.RLock()
         self._usable = True
         self._unfinished: deque[int] = deque()
         self._patterns = 0
-        # The list of ours that signals a borrowed list's proxies. Racing threads may each create one.
-        self._proxy_lists: list[CommandList] = []
+        # Lists of ours that work for this one, by their device and whether they copy.
+        self._helpers: dict[tuple[Device, bool], CommandList] = {}
 
-    @classmethod
-    def create(
-        cls, device: Device, events: Events, priority: Priority = Priority.NORMAL, *, copies: bool = True
-    ) -> CommandList:
-        """Create a list. With `copies`, ask the driver to run its copies on a copy engine."""
-        platform, context = device.platform, events.context
+    def run(
+        self, device: Device, work: Callable[[CommandList, *_Arguments], object], *args: *_Arguments
+    ) -> None:
+        """Have `work` append commands on the memory of `device`, in this list's order.
 
-        def create_with(flags: int) -> CommandList:
-            desc = api.QueueDesc(
-                ordinal=device.ordinal,
-                flags=flags,
-                mode=api.COMMAND_QUEUE_MODE_ASYNCHRONOUS,
-                priority=_PRIORITIES[priority],
-            )
-            handle = platform.ze.create("zeCommandListCreateImmediate", context, device.handle, byref(desc))
-            return cls(device, events, handle, in_order=bool(flags), owned=True)
-
-        wanted = [api.COMMAND_QUEUE_FLAG_IN_ORDER] if platform.in_order_lists else []
-        if wanted and copies and platform.offloads_copies:
-            wanted.insert(0, api.COMMAND_QUEUE_FLAG_IN_ORDER | api.COMMAND_QUEUE_FLAG_COPY_OFFLOAD_HINT)
-        for flags in wanted:
-            try:
-                return create_with(flags)
-            except DriverError as error:
-                # A validation layer that is older than a flag refuses it.
-                if error.code != Result.ERROR_INVALID_ENUMERATION:
-                    raise
-        return create_with(0)
-
-    @classmethod
-    def borrow(cls, device: Device, events: Events, handle: int) -> CommandList:
-        """Use someone else's list, after whichever checks this loader has the queries for."""
-        ze, context = device.platform.ze, events.context
-        if not handle:
-            raise InvalidArgumentError("0 is no command list; pass a ze_command_list_handle_t")
-        if ze.ask(c_uint8, "zeCommandListIsImmediate", handle) == 0:
-            raise InvalidArgumentError(
-                f"command list {handle:#x} is not immediate; create it with zeCommandListCreateImmediate"
-            )
-        if (theirs := ze.ask(c_void_p, "zeCommandListGetContextHandle", handle)) not in (None, context):
-            raise InvalidArgumentError(
-                f"command list {handle:#x} belongs to context {theirs:#x}, not {context:#x}; "
-                "borrow that context with Engine.from_native"
-            )
-        runs_on = ze.ask(c_void_p, "zeCommandListGetDeviceHandle", handle)
-        device = device.platform.devices.get(runs_on or 0, device)
-        if (ordinal := ze.ask(c_uint32, "zeCommandListGetOrdinal", handle)) is not None:
-            limits = device.fill_limits
-            if ordinal >= len(limits) or limits[ordinal] < fills.widths(device)[-1]:
-                raise InvalidArgumentError(
-                    f"command list {handle:#x} is in queue group {ordinal}, which cannot do all fills "
-                    f"on {device.info.name}; pass a list of group {device.ordinal}"
-                )
-        flags = ze.ask(c_uint32, "zeCommandListImmediateGetFlags", handle) or 0
-        in_order = device.platform.in_order_lists and bool(flags & api.COMMAND_QUEUE_FLAG_IN_ORDER)
-        return cls(device, events, handle, in_order=in_order, owned=False)
+        A peer's list is never given that memory, which may be pages, or lie across a link that corrupts it.
+        """
+        if device.index == self.device.index:
+            work(self, *args)
+            return
+        helper = self._helper(device, copies=True)
+        helper._follow(self)
+        try:
+            work(helper, *args)
+        finally:
+            self._follow(helper)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
         self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
@@ -161,20 +134,19 @@ class CommandList:
 
     def signal(self, awaited: int | None) -> int:
         """An event that follows the `awaited` one, or else the work so far."""
-        if not self._owned and not self._proxy_lists:
-            self._proxy_lists.append(self.create(self.device, self._events, copies=False))
-        event = self._events.take(self._signaller)
+        proxy_list = None if self._owned else self._helper(self.device, copies=False)
+        event = self._events.take(self.device.watchdog)
         barrier = self._bind(_BARRIER, event, *_waiting_for(awaited))
         # A wait must come before whatever its caller queues next, so it cannot be postponed.
         status = self._lock.call(barrier) if awaited else self._lock.call_unless_held(barrier)
         if status is None:
-            return self._postpone(event, Postponed(self._lock, barrier))
+            return self._postpone(event, Postponed(self._lock, barrier), proxy_list)
         if status:
             self._events.put_back(event)
             raise failure(_BARRIER, status)
-        if self._owned:
+        if proxy_list is None:
             return event
-        return self._events.replace_by_proxy(event, partial(self._proxy_lists[0].signal, event))
+        return self._events.replace_by_proxy(event, partial(proxy_list.signal, event))
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -200,16 +172,34 @@ class CommandList:
         return brief != timeout and self._synchronize_by_event(timeout and timeout - brief)
 
     def close(self) -> None:
-        """Give up a list that we created. A borrowed one may be gone already, and is not touched."""
+        """Give back a list of ours. A borrowed one may be gone already, and is not touched."""
         with self._closing:
-            self._usable = False
+            self._usable = self._owned
         while self._unfinished:
             self._events.release(self._unfinished.pop())
-        while self._proxy_lists:
-            self._proxy_lists[-1].close()
-            self._proxy_lists.pop()
-        if self._owned:
-            self._events.destroy_list(self._signaller)
+        while self._helpers:
+            self._helpers.popitem()[1].close()
+        if self._give_back is not None:
+            self._give_back(self)
+
+    def _helper(self, device: Device, copies: bool) -> CommandList:
+        self._check_caller()
+        if (helper := self._helpers.get((device, copies))) is None:
+            new = self._take(device, Priority.NORMAL, copies)
+            if (helper := self._helpers.setdefault((device, copies), new)) is not new:
+                new.close()
+        return helper
+
+    def _follow(self, leader: CommandList) -> None:
+        event = leader.record()
+        try:
+            self.wait_event(event)
+        finally:
+            self._events.release(event)
+
+    def _check_caller(self) -> None:
+        if not self._owned and in_finalizer():
+            raise CapturedError(f"a finalizer may not use the borrowed command list {self.handle:#x}")
 
     def _make_room_for_pattern(self) -> None:
         """Intel's driver keeps each pattern until a wait on the list itself, not on an event, succeeds."""
@@ -242,12 +232,11 @@ class CommandList:
             (self._events.release if done else self._unfinished.append)(event)
         return done
 
-    def _postpone(self, event: int, signal: Postponed) -> int:
-        if self._owned:
+    def _postpone(self, event: int, signal: Postponed, proxy_list: CommandList | None) -> int:
+        if proxy_list is None:
             return self._events.postpone(event, signal)
-        proxy_list = self._proxy_lists[0]
         try:
-            proxy = self._events.take(proxy_list._signaller)
+            proxy = self._events.take(self.device.watchdog)
         except Error:
             self._events.put_back(event)
             raise
@@ -274,6 +263,7 @@ class CommandList:
         return self._lock.call(self._bind(name, *args))
 
     def _bind(self, name: str, *args: object) -> Callable[[], int]:
+        self._check_caller()
         return partial(getattr(self._ze, name), self.handle, *args)
 
 

@@ -54,7 +54,13 @@ class Module:
                 # Memory may be free at the next try.
                 if not isinstance(error, OutOfMemoryError):
                     self._problem = str(error)
-        return bool(self._handles)
+        return bool(self._handles) and self._problem is None
+
+    def disable(self, reason: str) -> None:
+        """Answer no to `is_ready` from now on. A launch that was planned before is still made."""
+        if self._problem is None:
+            _log.info("the kernels of %s are not used: %s", self._device.info.name, reason)
+            self._problem = reason
 
     def launch(self, commands: CommandList, launch: Launch) -> None:
         idle = self._idle[launch.kernel]
@@ -110,7 +116,7 @@ class Module:
         return text.value.decode(errors="replace").strip()
 
     def _create_kernel(self, name: str) -> int:
-        if not self.is_ready():
+        if not (self.is_ready() or self._handles):
             raise UnsupportedError(f"the kernels were not built: {self._problem or 'out of memory'}")
         desc = api.KernelDesc(pKernelName=name.encode())
         kernel = self._ze.create("zeKernelCreate", self._handles[0], byref(desc))

@@ -15,7 +15,8 @@ from dnnl_mem.errors import InvalidArgumentError
 PREFIXES = ("UR_L0_", "SYCL_PI_LEVEL_ZERO_")
 RELAXED_LIMITS = "UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS"
 
-_DEFAULT_RESIDENCY = 0x002
+# Unified Runtime adds the peers. That imports all memory into every other card, which can cost as much RAM.
+_DEFAULT_RESIDENCY = 0x001
 _strtol = CFUNCTYPE(c_long, c_char_p, c_void_p, c_int)(("strtol", _os.libc))
 
 

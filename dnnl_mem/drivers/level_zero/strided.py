@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from dnnl_mem.drivers.base import Direction, Walk
 from dnnl_mem.drivers.groups import Copy2d, Kernel, RowKernel, StridedKernel
@@ -55,10 +55,8 @@ class SpirvRowKernel(_SpirvKernel, RowKernel):
 class RegionCopy(Copy2d):
     """`zeCommandListAppendMemoryCopyRegion`, in as many calls as its limits need; beyond them, run by run."""
 
-    def __init__(
-        self, lists: Mapping[int, CommandList], copies: Copies, offset: Callable[[int], int]
-    ) -> None:
-        self._lists = lists
+    def __init__(self, run: Callable[..., None], copies: Copies, offset: Callable[[int], int]) -> None:
+        self._run = run
         self._copies = copies
         self._offset = offset
 
@@ -80,7 +78,6 @@ class RegionCopy(Copy2d):
         count: int,
         direction: Direction,
     ) -> None:
-        commands = self._lists[stream]
         tallest = _LARGEST_AREA // max(dst_pitch, src_pitch)
         while count:
             height = min(count, tallest)
@@ -89,8 +86,9 @@ class RegionCopy(Copy2d):
             end = max(self._offset(dst) + height * dst_pitch, self._offset(src) + height * src_pitch)
             # The driver cuts a region's offset in its allocation to 32 bits, and then copies other bytes.
             if height > 1 and end <= boundaries.MAX_OFFSET:
-                commands.copy_region(dst, dst_pitch, src, src_pitch, run, height)
+                self._run(stream, CommandList.copy_region, dst, dst_pitch, src, src_pitch, run, height)
             else:
                 for row in range(height):
-                    self._copies.copy(stream, dst + row * dst_pitch, src + row * src_pitch, run, direction)
+                    ends = dst + row * dst_pitch, src + row * src_pitch
+                    self._run(stream, self._copies.copy, *ends, run, direction)
             dst, src, count = dst + height * dst_pitch, src + height * src_pitch, count - height

@@ -10,6 +10,7 @@ from dnnl_mem.drivers.groups import VirtualMemory
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.context import LevelZeroContext
 from dnnl_mem.drivers.level_zero.discovery import Device
+from dnnl_mem.drivers.level_zero.page_lock import change_pages
 from dnnl_mem.drivers.native import removing
 from dnnl_mem.errors import DriverError, Error
 
@@ -56,7 +57,7 @@ class LevelZeroVirtualMemory(VirtualMemory):
                 start = address + mapped * nbytes
                 self._map_page(start, page, nbytes)
                 mapped += 1
-                self._context.add_memory(Kind.DEVICE, self._device, start, nbytes)
+                self._context.add_memory(Kind.DEVICE, self._device, start, nbytes, paged=True)
         except BaseException:
             self.unmap(address, mapped, nbytes)
             raise
@@ -66,12 +67,12 @@ class LevelZeroVirtualMemory(VirtualMemory):
         for done, start in enumerate(starts):
             try:
                 with self._context.removing_memory(start):
-                    self._ze.release("zeVirtualMemUnmap", self._context.handle, start, nbytes)
+                    change_pages(self._ze.release, "zeVirtualMemUnmap", self._context.handle, start, nbytes)
             except Error:
                 # The caller takes an error to mean that every page is still in place.
                 for earlier in starts[:done]:
                     self._map_page(earlier, self._page_at[earlier], nbytes)
-                    self._context.add_memory(Kind.DEVICE, self._device, earlier, nbytes)
+                    self._context.add_memory(Kind.DEVICE, self._device, earlier, nbytes, paged=True)
                 raise
         for start in starts:
             self._page_at.pop(start, None)
@@ -79,4 +80,4 @@ class LevelZeroVirtualMemory(VirtualMemory):
     def _map_page(self, address: int, page: int, nbytes: int) -> None:
         self._page_at[address] = page
         access = api.MEMORY_ACCESS_ATTRIBUTE_READWRITE
-        self._ze.call("zeVirtualMemMap", self._context.handle, address, nbytes, page, 0, access)
+        change_pages(self._ze.call, "zeVirtualMemMap", self._context.handle, address, nbytes, page, 0, access)

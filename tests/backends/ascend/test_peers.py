@@ -44,11 +44,11 @@ def test_a_sound_pair_is_tried_once_and_then_copies_directly(pair, fake_ascend, 
 
 @recent_or_old
 @pytest.mark.parametrize("start", [0, 3])
-def test_a_corrupting_pair_is_tried_once_from_each_side_and_then_avoided(pair, fake_ascend, start):
+def test_a_corrupting_pair_is_tried_once_and_then_avoided(pair, fake_ascend, start):
     fake_ascend.acl.fake_corrupt_peers(True)
     before = fake_ascend.peer_copies
     assert all(copy_arrives(*engines, start) for engines in (pair, pair[::-1], pair))
-    assert fake_ascend.peer_copies - before == 2
+    assert fake_ascend.peer_copies - before == 1
     assert fake_ascend.peer_access == [0, 0]
 
 

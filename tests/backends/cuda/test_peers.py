@@ -54,7 +54,7 @@ def test_a_sound_pair_is_tried_once_and_then_copies_directly(pair, fake_cuda):
 
 
 @pytest.mark.parametrize("virtual_memory", [False, True])
-def test_a_corrupting_pair_is_tried_once_from_each_side_and_then_avoided(pair, fake_cuda, virtual_memory):
+def test_a_corrupting_pair_is_tried_once_and_then_avoided(pair, fake_cuda, virtual_memory):
     fake_cuda.fake_corrupt_peers(True)
     before = fake_cuda.fake_peer_copies()
     first, second = pair
@@ -65,7 +65,7 @@ def test_a_corrupting_pair_is_tried_once_from_each_side_and_then_avoided(pair, f
                 dst = first.upload(np.zeros(SIZE, np.uint8), pool=ours)
                 stream.copy(dst, src)
                 assert np.array_equal(dst.download(), noise(SIZE))
-    assert fake_cuda.fake_peer_copies() - before == 2
+    assert fake_cuda.fake_peer_copies() - before == 1
 
 
 @pytest.mark.parametrize("corrupt", [False, True])
@@ -76,7 +76,7 @@ def test_a_trial_leaves_nothing_allocated(pair, fake_cuda, corrupt):
     peers._verdicts.clear()
     live, copies = fake_cuda.fake_live(), fake_cuda.fake_peer_copies()
     pair[0].service_stream.copy(dst, src)
-    assert fake_cuda.fake_peer_copies() - copies >= 2
+    assert fake_cuda.fake_peer_copies() - copies >= 1
     assert fake_cuda.fake_live() == live
 
 
@@ -149,3 +149,19 @@ def test_a_device_says_whether_it_is_integrated(fake_cuda, integrated):
     fake_cuda.fake_integrate(integrated)
     with dm.Engine("cuda:0") as engine:
         assert engine.info.integrated is cuda.list_devices()[0].integrated is integrated
+
+
+@pytest.mark.parametrize("virtual_memory", [False, True])
+@pytest.mark.parametrize("corrupt", [False, True])
+def test_a_peers_memory_is_wrapped_only_if_the_pair_is_sound(pair, fake_cuda, corrupt, virtual_memory):
+    fake_cuda.fake_corrupt_peers(corrupt)
+    first, second = pair
+    with dm.Pool(second, virtual_memory=virtual_memory) as pool:
+        theirs = second.upload(noise(SIZE), pool=pool)
+        loan = first.wrap(theirs.data_handle, SIZE, owner=theirs).view(np.uint8)
+        if corrupt:
+            with pytest.raises(dm.MapError, match="cannot safely reach"):
+                loan.download()
+        else:
+            first.service_stream.fill(loan[::2], 7)
+            assert np.array_equal(theirs.download()[::2], np.full(SIZE // 2, 7))

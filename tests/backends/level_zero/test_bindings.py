@@ -64,7 +64,8 @@ def test_signatures_match_the_header():
 @pytest.mark.parametrize(
     ("values", "host", "shared", "device"),
     [
-        ([None, "", "abc", "2", "0x2", "2xyz", " +2", "4294967296", "9" * 5000], NONE, NONE, PEERS),
+        ([None, "", "abc", "4294967296", "9" * 5000], NONE, NONE, OWN),
+        (["2", "0x2", "2xyz", " +2"], NONE, NONE, PEERS),
         (["0", "3", "-1", "0x", "08"], NONE, NONE, NONE),
         (["0x012"], NONE, OWN, PEERS),
         (["0x221", "0X221"], PEERS, PEERS, OWN),
@@ -78,7 +79,7 @@ def test_residency_is_read_as_unified_runtime_reads_it(variable, values, host, s
         assert settings.residency(environ) == {Kind.HOST: host, Kind.SHARED: shared, Kind.DEVICE: device}
 
 
-@pytest.mark.parametrize(("value", "device"), [("1", OWN), ("", PEERS)])
+@pytest.mark.parametrize(("value", "device"), [("2", PEERS), ("", OWN)])
 def test_the_current_residency_variable_beats_the_legacy_one(value, device):
     environ = {"UR_L0_USM_RESIDENT": value, "SYCL_PI_LEVEL_ZERO_USM_RESIDENT": "0"}
     assert settings.residency(environ)[Kind.DEVICE] is device

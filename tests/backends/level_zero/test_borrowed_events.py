@@ -114,8 +114,10 @@ def test_no_list_of_ours_waits_for_an_event_that_was_handed_back(bench, fake):
     bench.wait()
     bench.driver.disown_event(event)
     assert Loader().zeEventHostReset(handle) == 0
-    bench.driver.destroy_stream(bench.driver.create_stream())
-    assert fake.live()["list"] == 1
+    with fake.hold(bench.stream):
+        lists = fake.live()["list"]
+        assert not bench.driver.synchronize_event(adopt(bench, foreign_event(bench, bench.stream, 0, 0)), 0)
+        assert fake.live()["list"] == lists, "the list that waited is not idle, or it would have been reused"
 
 
 @on_fakes

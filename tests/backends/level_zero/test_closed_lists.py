@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.drivers.base import Kind
+from dnnl_mem.drivers.base import Kind, Priority
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.errors import DriverError
-from tests.backends.level_zero.support import everywhere, foreign_list, in_child, on_fakes, on_intel
+from tests.backends.level_zero.support import everywhere, foreign_list, in_child, on_fakes, on_intel, on_xe
 
 
 def lend(driver, flags=0):
@@ -34,29 +34,26 @@ def recycle_events(bench):
 
 
 @on_fakes
-def test_our_list_is_destroyed_once_its_last_event_is_reset(bench, fake):
+def test_our_list_is_reused_and_its_events_stay_good(bench, fake):
     driver, closed = bench.driver, bench.driver.create_stream()
-    event = driver.record(closed)
-    driver.wait_event(bench.stream, event)
+    signalled, awaited = driver.record(closed), driver.record(bench.stream)
+    driver.wait_event(closed, awaited)
+    driver.wait_event(bench.stream, signalled)
     assert driver.synchronize(closed, None)
     driver.destroy_stream(closed)
-    assert driver.synchronize_event(event, 0)
-    driver.release_event(event)
-    assert fake.live()["list"] == 2
+    assert bench.new_stream() == closed
+    for event in (signalled, awaited):
+        assert driver.synchronize_event(event, 0)
+        driver.release_event(event)
     recycle_events(bench)
-    assert fake.live()["list"] == 1
+    assert fake.live()["list"] == 2
 
 
 @on_fakes
-def test_a_list_that_only_waited_outlives_its_completion(bench, fake):
-    driver, closed = bench.driver, bench.driver.create_stream()
-    event = driver.record(bench.stream)
-    driver.wait_event(closed, event)
-    assert driver.synchronize(closed, None)
-    driver.destroy_stream(closed)
-    driver.release_event(event)
-    recycle_events(bench)
-    assert fake.live()["list"] == 1
+def test_a_list_is_reused_only_at_its_own_priority(bench, fake):
+    closed = bench.driver.create_stream(Priority.HIGH)
+    bench.driver.destroy_stream(closed)
+    assert bench.new_stream() != closed
 
 
 @everywhere
@@ -94,7 +91,7 @@ def test_an_event_of_a_borrowed_list_ends_with_its_work_and_leaves_nothing(bench
     driver.disown_stream(borrowed)
     destroy()
     recycle_events(bench)
-    assert fake.live()["list"] == 1
+    assert fake.live()["list"] == 2, "the bench's own, and the one that signalled the proxies"
 
 
 @on_fakes
@@ -180,3 +177,14 @@ def test_closing_a_stream_does_not_corrupt_the_heap(borrowed):
             engine.service_stream.record().wait()
         assert all(array.min() == 255 for array in arrays)
     """)
+
+
+@on_xe
+def test_closed_streams_leave_nothing_in_intels_driver(xe):
+    with dm.Engine("level_zero:0") as engine:
+        storage, taken = engine.allocate(1 << 20), []
+        for _ in range(60):
+            with dm.Stream(engine) as stream:
+                stream.fill(storage, 1)
+            taken.append(xe.buffer_bytes())
+    assert taken[-1] - taken[9] < 2 << 20

@@ -13,7 +13,7 @@ from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.loader import Loader
 from dnnl_mem.errors import DeviceLostError, DeviceNotFoundError, DriverError, Error, InvalidArgumentError
-from tests.backends.level_zero.support import Bench, everywhere, in_child, on_fakes, on_intel
+from tests.backends.level_zero.support import Bench, everywhere, in_child, on_fakes
 
 
 @on_fakes
@@ -224,12 +224,10 @@ def test_a_refused_release_can_be_repeated(fake, thing, status):
     stream = driver.create_stream()
     driver.release_event(driver.record(stream))
     assert driver.synchronize(stream, None)
+    driver.destroy_stream(stream)
     fake.fail(f"ze{thing}Destroy", status)
     with pytest.raises(Error, match=f"ze{thing}Destroy"):
-        driver.destroy_stream(stream)
         driver.close()
-    if thing == "CommandList":
-        driver.destroy_stream(stream)
     driver.close()
     assert fake.live() == {}
 

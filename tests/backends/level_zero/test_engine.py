@@ -33,6 +33,8 @@ def test_a_copy_within_a_shared_context_is_direct_between_peers(fake, name, copi
     with dm.Engine("level_zero:0") as first, dm.Engine(name, share_context=first) as second:
         assert second.native.context == first.native.context
         source, target = first.allocate(4096), second.allocate(4096)
+        # The first copy between two devices is preceded by a trial.
+        second.service_stream.copy(target, source)
         first.service_stream.fill(source, 9)
         before = fake.calls("zeCommandListAppendMemoryCopy")
         second.service_stream.copy(target, source)

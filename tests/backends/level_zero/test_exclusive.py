@@ -173,16 +173,17 @@ def test_two_blocks_may_wait_for_each_others_lists(wait):
 
 
 @on_fakes
-def test_a_list_lasts_until_its_block_and_the_work_of_that_have_ended(bench, fake):
+def test_a_list_is_not_reused_until_its_block_and_the_work_of_that_have_ended(bench, fake):
     driver, address = bench.driver, bench.allocate(Kind.HOST, 1)
     stream = driver.create_stream()
-    with driver.exclusive(stream):
-        elsewhere(driver.destroy_stream, stream)
-        foreign_fill(stream, address, b"x")
-    for _ in range(5):
-        driver.destroy_stream(driver.create_stream())
+    with fake.hold(stream):
+        with driver.exclusive(stream):
+            elsewhere(driver.destroy_stream, stream)
+            foreign_fill(stream, address, b"x")
+            assert bench.new_stream() != stream
+        assert bench.new_stream() != stream
+    assert stream in [bench.new_stream() for _ in range(5)]
     assert ctypes.string_at(address, 1) == b"x"
-    assert fake.live()["list"] == 1
 
 
 @on_fakes

@@ -251,7 +251,7 @@ def test_a_launch_keeps_its_arguments_when_another_comes_between_any_two_lines(b
 
 
 @on_the_fake
-def test_a_launch_on_a_peers_list_uses_the_peers_build(stack, bench):
+def test_a_launch_on_a_peers_list_is_made_in_its_order(stack, bench):
     address, peer = put(bench, np.zeros(8, np.uint8)), Bench.open(stack, "level_zero:1").driver
     borrowed = foreign_list(bench, peer.native.device, ordinal=1)
     bench.driver.adopt_stream(borrowed)

@@ -141,7 +141,9 @@ def test_an_integrated_device_and_the_host_draw_on_one_budget(stack):
 
 @on_fakes
 @pytest.mark.parametrize("status", [Result.ERROR_UNKNOWN, Result.ERROR_OUT_OF_HOST_MEMORY])
-def test_memory_whose_release_was_refused_is_as_it_was(stack, bench, fake, status):
+def test_memory_whose_release_was_refused_is_as_it_was(stack, fake, status, monkeypatch):
+    monkeypatch.setenv("UR_L0_USM_RESIDENT", "0x002")
+    bench = Bench.open(stack)
     driver, address = bench.driver, bench.driver.allocate(Kind.DEVICE, 64)
     virtual, size = driver.virtual_memory, driver.virtual_memory.page_size
     start, page = virtual.reserve(size), virtual.create_page(size)
@@ -194,7 +196,8 @@ def test_sizes_above_the_maximum_work_unless_turned_off(setting):
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
-        ("", ["", "", "01"]),
+        ("", ["", "", "0"]),
+        ("0x002", ["", "", "01"]),
         ("0", ["", "", ""]),
         ("0x012", ["", "0", "01"]),
         ("0x221", ["012", "01", "0"]),

@@ -311,13 +311,13 @@ def test_our_commands_keep_their_place_among_foreign_ones(bench):
 
 
 @on_fakes
-def test_our_own_list_lasts_while_it_is_adopted(bench, fake):
+def test_our_own_list_is_not_reused_while_it_is_adopted(bench):
     stream = bench.driver.create_stream()
     bench.driver.adopt_stream(stream)
     bench.driver.destroy_stream(stream)
-    assert bench.driver.synchronize(stream, None)
+    assert bench.new_stream() != stream
     bench.driver.disown_stream(stream)
-    assert fake.live()["list"] == 1
+    assert bench.new_stream() == stream
 
 
 @pytest.mark.rig("fake_level_zero")
