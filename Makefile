@@ -40,7 +40,7 @@ test-install: $(READY)
 	$(BIN)/python -m pytest tests/test_install.py
 
 test-dpctl: .venv-dpctl/.installed
-	.venv-dpctl/bin/python -m tests.backends.level_zero.dpctl_rig
+	.venv-dpctl/bin/python -m tests.backends.level_zero.sycl_rigs
 
 test-free-threaded: .venv-free-threaded/.installed
 	$(NO_GIL) -m pytest --numprocesses $(JOBS) $(THREADED)

@@ -8,18 +8,31 @@ import textwrap
 
 import pytest
 
-from tests.support import run_python
+from tests.backends.level_zero import intel
+from tests.rigs.base import compile_library
+from tests.support import ROOT, run_python
 
-# Unified Runtime takes its first adapter on pvc and dg2, and its second from Battlemage on.
-on_first_adapter = pytest.mark.rig("sycl_pvc", "sycl_dg2")
-on_second_adapter = pytest.mark.rig("sycl_bmg")
-on_both_adapters = pytest.mark.rig("sycl_pvc", "sycl_bmg")
-on_pvc = pytest.mark.rig("sycl_pvc")
-everywhere = pytest.mark.rig("sycl_pvc", "sycl_dg2", "sycl_bmg")
+HERE = ROOT / "tests/backends/level_zero"
+
+on_first_adapter = pytest.mark.rig("sycl_first_adapter")
+on_second_adapter = pytest.mark.rig("sycl_second_adapter", "sycl_integrated")
+on_both_adapters = pytest.mark.rig("sycl_first_adapter", "sycl_second_adapter")
+on_one_rig = pytest.mark.rig("sycl_first_adapter")
+everywhere = pytest.mark.rig("sycl_first_adapter", "sycl_second_adapter", "sycl_integrated")
 
 WITH_OPENCL = {"OCL_ICD_FILENAMES": f"{sys.prefix}/lib/libintelocl.so"}
-TWO_GPUS = {"CreateMultipleRootDevices": "2"}
-TWO_TILES = {"CreateMultipleSubDevices": "2", "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE"}
+TWO_GPUS = {"XE_CARDS": "2"}
+# Only the driver's no-hardware mode has sub-devices. It refuses the residency that the second adapter needs.
+TWO_TILES = {
+    **intel.NO_HARDWARE,
+    "ProductFamilyOverride": "pvc",
+    "CreateMultipleSubDevices": "2",
+    "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
+}
+
+
+def empty_library(soname):
+    return compile_library(HERE / "sycl_empty.c", soname)
 
 
 def dpnp_tensors():

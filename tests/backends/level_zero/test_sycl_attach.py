@@ -26,7 +26,7 @@ from tests.backends.level_zero.sycl_support import (
     list_of,
     on_both_adapters,
     on_first_adapter,
-    on_pvc,
+    on_one_rig,
     on_second_adapter,
 )
 from tests.helpers import assert_same
@@ -199,7 +199,7 @@ def test_the_gpu_is_found_by_its_handle_whatever_its_number():
     in_child(code, **TWO_GPUS, **WITH_OPENCL)
 
 
-@on_pvc
+@on_one_rig
 def test_a_torch_without_xpu_is_refused():
     with pytest.raises(dm.UnsupportedError, match="cannot attach"):
         attach(XpuStream(), built_with_xpu=False)

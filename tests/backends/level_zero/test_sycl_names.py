@@ -10,25 +10,12 @@ from tests.backends.level_zero.sycl_support import (
     in_child,
     on_both_adapters,
     on_first_adapter,
-    on_pvc,
+    on_one_rig,
     on_second_adapter,
 )
 
 
-@on_both_adapters
-@pytest.mark.parametrize(
-    ("env", "places"),
-    [
-        (TWO_GPUS, {"0": 0, "1": 1}),
-        (WITH_OPENCL | TWO_GPUS, {"0": 1, "1": 2}),
-        (TWO_GPUS | {"ONEAPI_DEVICE_SELECTOR": "level_zero:1"}, {"1": 0}),
-        (WITH_OPENCL | {"ONEAPI_DEVICE_SELECTOR": "*:*;!opencl:*"}, {"0": 0}),
-        (WITH_OPENCL | TWO_TILES, {"0.1": 1, "0.0": 1, "0": 1}),
-        (TWO_TILES | {"ONEAPI_DEVICE_SELECTOR": "LEVEL_ZERO:0.*"}, {"0.0": 0, "0.1": 1}),
-    ],
-    ids=["two", "opencl", "selected", "discarded", "tiles", "selected-tiles"],
-)
-def test_the_dlpack_id_is_sycls_and_both_protocols_reach_the_device(env, places):
+def assert_ids_are_sycls_and_both_protocols_reach_the_devices(env, places):
     code = f"""
         import dpctl.memory
         tensors = dpnp_tensors()
@@ -46,7 +33,35 @@ def test_the_dlpack_id_is_sycls_and_both_protocols_reach_the_device(env, places)
     in_child(code, **env)
 
 
-@on_pvc
+@on_both_adapters
+@pytest.mark.parametrize(
+    ("env", "places"),
+    [
+        (TWO_GPUS, {"0": 0, "1": 1}),
+        (WITH_OPENCL | TWO_GPUS, {"0": 1, "1": 2}),
+        (TWO_GPUS | {"ONEAPI_DEVICE_SELECTOR": "level_zero:1"}, {"1": 0}),
+        (WITH_OPENCL | {"ONEAPI_DEVICE_SELECTOR": "*:*;!opencl:*"}, {"0": 0}),
+    ],
+    ids=["two", "opencl", "selected", "discarded"],
+)
+def test_a_gpu_has_its_place_in_sycls_list(env, places):
+    assert_ids_are_sycls_and_both_protocols_reach_the_devices(env, places)
+
+
+@on_first_adapter
+@pytest.mark.parametrize(
+    ("env", "places"),
+    [
+        (WITH_OPENCL, {"0.1": 1, "0.0": 1, "0": 1}),
+        ({"ONEAPI_DEVICE_SELECTOR": "LEVEL_ZERO:0.*"}, {"0.0": 0, "0.1": 1}),
+    ],
+    ids=["opencl", "selected"],
+)
+def test_a_sub_device_has_its_parents_place_unless_the_selector_lists_it(env, places):
+    assert_ids_are_sycls_and_both_protocols_reach_the_devices(TWO_TILES | env, places)
+
+
+@on_one_rig
 def test_a_hidden_gpu_is_named_as_no_other_and_still_reaches_the_host():
     code = """
         import dpctl.memory
@@ -64,7 +79,7 @@ def test_a_hidden_gpu_is_named_as_no_other_and_still_reaches_the_host():
     in_child(code, **TWO_GPUS, ONEAPI_DEVICE_SELECTOR="level_zero:1")
 
 
-@on_pvc
+@on_one_rig
 def test_sycl_is_never_loaded_for_us_and_is_started_only_by_an_export_to_the_device():
     code = """
         mapped = Path("/proc/self/maps").read_text
@@ -83,7 +98,7 @@ def test_sycl_is_never_loaded_for_us_and_is_started_only_by_an_export_to_the_dev
     in_child(code, **WITH_OPENCL)
 
 
-@on_pvc
+@on_one_rig
 def test_later_exports_do_not_look_for_sycl_again():
     in_child("""
         from unittest import mock
@@ -101,7 +116,7 @@ def test_later_exports_do_not_look_for_sycl_again():
     """)
 
 
-@on_pvc
+@on_one_rig
 @pytest.mark.parametrize(
     ("variable", "value"),
     [

@@ -6,19 +6,17 @@ import pytest
 
 import dnnl_mem as dm
 from dnnl_mem.drivers.level_zero import sycl
-from tests.backends.level_zero import intel_packages
-from tests.backends.level_zero.dpctl_rig import HERE
 from tests.backends.level_zero.sycl_support import (
     WITH_OPENCL,
+    empty_library,
     everywhere,
     handle_of,
     in_child,
     list_of,
     on_first_adapter,
-    on_pvc,
+    on_one_rig,
     on_second_adapter,
 )
-from tests.rigs.base import compile_library
 
 NO_LIST = """
     import dpctl
@@ -30,11 +28,6 @@ NO_LIST = """
 
 def new_queue(**properties):
     return importlib.import_module("dpctl").SyclQueue("level_zero:gpu", **properties)
-
-
-def other_sycl(soname):
-    """A library of that name with none of SYCL's functions."""
-    return str(compile_library(HERE / "sycl_residency.c", soname, f"-I{intel_packages.headers()}"))
 
 
 @everywhere
@@ -59,7 +52,7 @@ def test_the_first_adapter_never_has_one_list():
     in_child(NO_LIST, UR_L0_USE_IMMEDIATE_COMMANDLISTS="0")
 
 
-@on_pvc
+@on_one_rig
 def test_a_queue_of_another_backend_is_refused():
     code = """
         import dpctl
@@ -71,7 +64,7 @@ def test_a_queue_of_another_backend_is_refused():
     in_child(code, **WITH_OPENCL)
 
 
-@on_pvc
+@on_one_rig
 def test_what_cannot_be_a_queue_is_refused():
     with pytest.raises(dm.InvalidArgumentError, match="0 is no SYCL queue"):
         sycl.native_queue(0)
@@ -82,7 +75,7 @@ def test_what_cannot_be_a_queue_is_refused():
     """)
 
 
-@on_pvc
+@on_one_rig
 @pytest.mark.parametrize(
     ("soname", "module", "message"),
     [
@@ -97,7 +90,7 @@ def test_a_library_that_we_cannot_call_is_an_error_for_a_queue_and_a_warning_for
 ):
     in_child(f"""
         from dnnl_mem.drivers.level_zero import sycl
-        ctypes.CDLL({other_sycl(soname)!r})
+        ctypes.CDLL({str(empty_library(soname))!r})
         import {module}
         with pytest.raises(dm.UnsupportedError, match={message!r}):
             sycl.native_queue(64)

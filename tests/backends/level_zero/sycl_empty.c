@@ -1,0 +1,1 @@
+/* The source of a library that has a name and no functions. */
