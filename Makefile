@@ -4,7 +4,8 @@
 #   make test-quick          every layer, without the slow tests, the large frameworks or the rigs
 #   make test                the tests, then the conformance suite in every rig
 #   make test-install        a wheel and a git URL, on each supported Python and the oldest dependencies
-#   make test-dpctl          dpctl and dpnp on Intel's GPU driver, with no hardware (a 1.6 GB install)
+#   make test-dpctl          dpctl, dpnp and oneDNN on Intel's GPU driver, with no GPU (a 2 GB install)
+#   make test-jax            JAX's oneAPI plug-in there too, on Python 3.12 (another 2 GB)
 #   make test-free-threaded  the threaded tests with no GIL, on the machine's python3.14t or conda-forge's
 #   make lint                ruff and mypy
 #   make kernels             compile the drivers' kernels again; the results are committed
@@ -23,8 +24,10 @@ QUICK_READY := .venv/.installed-test
 PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS)
 NO_GIL := PYTHON_GIL=0 .venv-free-threaded/bin/python
 THREADED := --free-threaded -m 'not frameworks'
+# The SYCL tests import the checkout, which needs these.
+FOR_SYCL_TESTS := numpy attrs pytest pytest-timeout
 
-.PHONY: demo test-quick test test-install test-dpctl test-free-threaded lint kernels released-api
+.PHONY: demo test-quick test test-install test-dpctl test-jax test-free-threaded lint kernels released-api
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
@@ -41,6 +44,9 @@ test-install: $(READY)
 
 test-dpctl: .venv-dpctl/.installed
 	.venv-dpctl/bin/python -m tests.backends.level_zero.sycl_rigs
+
+test-jax: .venv-jax/.installed
+	.venv-jax/bin/python -m tests.backends.level_zero.sycl_rigs jax_oneapi
 
 test-free-threaded: .venv-free-threaded/.installed
 	$(NO_GIL) -m pytest --numprocesses $(JOBS) $(THREADED)
@@ -66,9 +72,16 @@ kernels: $(subst _,-,$(KERNEL_RULES:dnnl_mem/drivers/%/kernels/kernels.mk=kernel
 
 # dpnp's tensors and oneDNN need none of their dependencies but those of the first line.
 .venv-dpctl/.installed: pyproject.toml | .venv-dpctl/bin/pip
-	.venv-dpctl/bin/python -m pip install --editable . pytest pytest-timeout \
+	.venv-dpctl/bin/python -m pip install $(FOR_SYCL_TESTS) \
 		dpctl==0.22.1 'intel-sycl-rt==2026.2.*' 'intel-opencl-rt==2026.2.*'
 	.venv-dpctl/bin/python -m pip install --no-deps dpnp==0.20.0 onednn==2026.1.0
+	@touch $@
+
+# The plug-in needs oneAPI 2025.1, so it cannot share dpctl's environment. The rig stands in for MKL and MPI.
+.venv-jax/.installed: pyproject.toml | .venv-jax/bin/pip
+	.venv-jax/bin/python -m pip install $(FOR_SYCL_TESTS) \
+		jax==0.11.2 jax-oneapi-plugin==0.11.2 intel-sycl-rt==2025.1.1
+	.venv-jax/bin/python -m pip install --no-deps intel-opencl-rt==2025.1.1
 	@touch $@
 
 # Wheels only: a release without one for this Python would need its compiler.
@@ -76,8 +89,10 @@ kernels: $(subst _,-,$(KERNEL_RULES:dnnl_mem/drivers/%/kernels/kernels.mk=kernel
 	.venv-free-threaded/bin/python -m pip install --only-binary :all: --editable '.[test]'
 	@touch $@
 
-.venv-free-threaded/bin/pip:
-	python=$$($(PYTHON) -m tests.pythons 3.14t) && "$$python" -m venv .venv-free-threaded
+.venv-jax/bin/pip: VERSION := 3.12
+.venv-free-threaded/bin/pip: VERSION := 3.14t
+.venv-jax/bin/pip .venv-free-threaded/bin/pip: %/bin/pip:
+	python=$$($(PYTHON) -m tests.pythons $(VERSION)) && "$$python" -m venv $*
 
 $(sort $(READY) $(QUICK_READY)): .venv/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable '.[$*]'
