@@ -1,14 +1,17 @@
 """Rig marks for the tests that need a SYCL runtime, and what they and their child processes share."""
 
+import contextlib
 import ctypes
 import importlib
 import importlib.util
 import sys
 import textwrap
+import threading
 
 import pytest
 
 from tests.backends.level_zero import intel
+from tests.backends.level_zero.xe import Xe
 from tests.rigs.base import compile_library
 from tests.support import ROOT, run_python
 
@@ -50,10 +53,46 @@ def handle_of(thing):
     return function(ctypes.c_void_p(thing.addressof_ref()))
 
 
-def list_of(queue_address):
-    function = ctypes.CDLL("libsycl.so.9")["_ZNK4sycl3_V15queue9getNativeERi"]
+def list_of(queue_address, library="libsycl.so.9"):
+    """The list that takes a queue's kernels, and its copies within the device."""
+    function = ctypes.CDLL(library)["_ZNK4sycl3_V15queue9getNativeERi"]
     function.restype = ctypes.c_size_t
     return function(ctypes.c_void_p(queue_address), ctypes.byref(ctypes.c_int32()))
+
+
+def delay(commands, seconds=0.1):
+    """Hold a list for a moment from now, so that whatever does not wait for its work runs first."""
+    hold = contextlib.ExitStack()
+    hold.enter_context(Xe().hold(commands))
+    threading.Timer(seconds, hold.close).start()
+
+
+@contextlib.contextmanager
+def held_back(commands):
+    """Hold a list within the block, and for a moment after it."""
+    with Xe().hold(commands):
+        yield
+        delay(commands)
+
+
+def usm_at(queue, address, nbytes):
+    """dpctl's object for a bare address, which we do not learn that it has."""
+    interface = {
+        "version": 1,
+        "data": (address, False),
+        "shape": (nbytes,),
+        "typestr": "|u1",
+        "syclobj": queue,
+    }
+    described = type("Bare", (), {"__sycl_usm_array_interface__": interface})
+    return importlib.import_module("dpctl.memory").as_usm_memory(described())
+
+
+def copy_late(queue, target, source):
+    """Queue a copy between two of dpctl's memories, which is still held back when this returns."""
+    with held_back(list_of(queue.addressof_ref())):
+        event = queue.memcpy_async(target, source, source.nbytes)
+        assert event.execution_status.name != "complete"
 
 
 def in_child(code, **env):

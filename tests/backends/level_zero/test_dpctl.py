@@ -5,12 +5,21 @@ import importlib
 import numpy as np
 import pytest
 
-from tests.backends.level_zero.sycl_support import dpnp_tensors, everywhere
+import dnnl_mem as dm
+from tests.backends.level_zero.sycl_support import (
+    copy_late,
+    delay,
+    dpnp_tensors,
+    everywhere,
+    held_back,
+    usm_at,
+)
 from tests.helpers import KINDS, assert_same
 from tests.interop.helpers import assert_drops_cleanly, run_example
 
 pytestmark = everywhere
 MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4)
+WAYS = ["DLPack", "the array interface", "an import", "a queue of the user's"]
 
 
 @pytest.fixture(scope="module")
@@ -80,19 +89,69 @@ def test_we_take_dpnps_dlpack(engine, tensors):
     assert_same(tensors.asnumpy(tensor), expected)
 
 
-@pytest.mark.parametrize("way", ["DLPack", "the array interface", "an import", "a queue of the user's"])
-def test_the_tensors_own_queue_is_waited_for(engine, tensors, way):
-    view = engine.upload(MATRIX)
+def share(engine, tensors, way):
+    """A view of ours and a tensor of dpnp's over the same copy of `MATRIX`."""
     if way in ("DLPack", "the array interface"):
-        tensor = (tensors.from_dlpack if way == "DLPack" else tensors.asarray)(view)
-    else:
-        queue = None if way == "an import" else importlib.import_module("dpctl").SyclQueue("level_zero:gpu")
-        view = engine.from_dlpack(tensor := tensors.asarray(MATRIX, sycl_queue=queue))
-    # This driver finishes all work at once, so only our own notes can show it.
-    ours = engine._open_core().frameworks.seen[tensor.sycl_queue]
-    waited = ours.backlog.completed
-    assert_same(view.download(), MATRIX)
-    assert ours.backlog.completed > waited
+        view = engine.upload(MATRIX)
+        return view, (tensors.from_dlpack if way == "DLPack" else tensors.asarray)(view)
+    queue = None if way == "an import" else importlib.import_module("dpctl").SyclQueue("level_zero:gpu")
+    tensor = tensors.asarray(MATRIX, sycl_queue=queue)
+    return engine.from_dlpack(tensor), tensor
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_download_waits_for_a_write_on_the_tensors_own_queue(engine, tensors, way):
+    view, tensor = share(engine, tensors, way)
+    source = tensors.asarray(-MATRIX, sycl_queue=tensor.sycl_queue)
+    # The first download after an export waits for the whole device, which would hide a missing wait.
+    view.download()
+    copy_late(tensor.sycl_queue, tensor.usm_data, source.usm_data)
+    assert_same(view.download(), -MATRIX)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_fill_comes_between_the_tensors_earlier_and_later_reads(engine, tensors, way):
+    view, tensor = share(engine, tensors, way)
+    earlier = tensors.asarray(-MATRIX, sycl_queue=tensor.sycl_queue)
+    view.download()
+    copy_late(tensor.sycl_queue, earlier.usm_data, tensor.usm_data)
+    delay(engine.service_stream.native, 0.2)
+    engine.service_stream.fill(view.storage, 0)
+    assert_same(tensors.asnumpy(tensor), 0 * MATRIX)
+    tensor.sycl_queue.wait()
+    assert_same(tensors.asnumpy(earlier), MATRIX)
+
+
+def test_an_import_waits_for_the_producers_write(engine, tensors):
+    tensor, source = tensors.asarray(MATRIX), tensors.asarray(-MATRIX)
+    with dm.Stream(engine) as stream:
+        target = engine.allocate(MATRIX.nbytes, stream=stream).view(MATRIX.dtype, MATRIX.shape)
+        copy_late(tensor.sycl_queue, tensor.usm_data, source.usm_data)
+        stream.copy(target, engine.from_dlpack(tensor, stream=stream))
+        stream.wait()
+        assert_same(target.download(), -MATRIX)
+
+
+@pytest.mark.parametrize("way", ["from_dlpack", "asarray"])
+def test_an_export_waits_for_our_write(engine, tensors, way):
+    view = engine.upload(MATRIX)
+    # The first export starts SYCL, which would outlast the hold.
+    getattr(tensors, way)(engine.upload(MATRIX))
+    with dm.Stream(engine) as stream:
+        with held_back(stream.native):
+            stream.fill(view.storage, 0)
+        assert_same(tensors.asnumpy(getattr(tensors, way)(view)), 0 * MATRIX)
+
+
+def test_freed_memory_is_not_reused_before_the_consumer_has_read_it(engine, tensors):
+    view, tensor = share(engine, tensors, "DLPack")
+    queue, address = tensor.sycl_queue, tensor._pointer
+    read = tensors.asarray(-MATRIX, sycl_queue=queue)
+    copy_late(queue, read.usm_data, usm_at(queue, address, MATRIX.nbytes))
+    del view, tensor
+    engine.upload(0 * MATRIX).download()
+    queue.wait()
+    assert_same(tensors.asnumpy(read), MATRIX)
 
 
 def test_dpctl_memory_may_die_at_any_time():

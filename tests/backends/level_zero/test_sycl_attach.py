@@ -1,8 +1,6 @@
-"""`attach` with a stand-in for `torch.xpu` over a real SYCL queue. `make test-dpctl` runs these.
+"""`attach` with a stand-in for `torch.xpu` over a real SYCL queue. `make test-dpctl` runs these."""
 
-The driver finishes each copy as it is queued, so order shows only in the calls that reach it.
-"""
-
+import ctypes
 import gc
 import importlib
 import runpy
@@ -15,10 +13,11 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.drivers.level_zero import discovery
 from tests.backends.level_zero.sycl_support import (
     TWO_GPUS,
     WITH_OPENCL,
+    copy_late,
+    delay,
     dpnp_tensors,
     everywhere,
     handle_of,
@@ -28,22 +27,22 @@ from tests.backends.level_zero.sycl_support import (
     on_first_adapter,
     on_one_rig,
     on_second_adapter,
+    usm_at,
 )
+from tests.backends.level_zero.xe import Xe
 from tests.helpers import assert_same
 
 DATA = np.arange(64, dtype=np.float32)
 
 
 class XpuStream:
-    """As torch's: an in-order queue in the default context. `calls` gets a note of each wait."""
+    """As torch's: an in-order queue in the default context."""
 
     def __init__(self, device="level_zero:gpu"):
         self.queue = importlib.import_module("dpctl").SyclQueue(device, property="in_order")
         self.sycl_queue = self.queue.addressof_ref()
-        self.calls = []
 
     def synchronize(self):
-        self.calls.append("torch waited")
         self.queue.wait()
 
 
@@ -73,24 +72,21 @@ def attach(stream, device="xpu", *, built_with_xpu=True):
         return runpy.run_module("dnnl_mem.interop.torch")["attach"](device)
 
 
-@pytest.fixture
-def current(monkeypatch):
-    """torch's stream, whose `calls` also get our fills and copies, and our waits that succeed."""
-    stream, ze = XpuStream(), discovery.devices()[0].platform.ze
+class Attached:
+    """An attached engine with `DATA` in a storage, which torch's stream knows only by its address."""
 
-    def note(name, entry):
-        def noted(handle, *arguments, function=getattr(ze, name)):  # noqa: B008
-            if not (status := function(handle, *arguments)):
-                stream.calls.append(entry(handle))
-            return status
+    def __init__(self, kind="device"):
+        self.current = XpuStream()
+        self.queue, self.torchs_list = self.current.queue, list_of(self.current.sycl_queue)
+        self.engine, self.service = attach(self.current)
+        self.view = self.engine.upload(DATA, kind)
+        self.service.wait()
+        self.bare = usm_at(self.queue, self.view.storage.data_handle, DATA.nbytes)
+        self.negated = dpnp_tensors().asarray(-DATA, sycl_queue=self.queue).usm_data
 
-        monkeypatch.setattr(ze, name, noted)
-
-    for name in ("zeCommandListAppendMemoryFill", "zeCommandListAppendMemoryCopy"):
-        note(name, lambda handle: ("queued on", handle))
-    for name in ("zeCommandListHostSynchronize", "zeEventHostSynchronize"):
-        note(name, lambda handle: "we waited")
-    return stream
+    def read(self, memory):
+        self.queue.wait()
+        return memory.copy_to_host().view(DATA.dtype)
 
 
 @everywhere
@@ -112,56 +108,74 @@ def test_the_engine_is_in_torchs_context_and_each_side_sees_the_others_bytes(dev
 
 
 @on_second_adapter
-def test_work_goes_on_torchs_list_with_no_wait(current):
-    engine, stream = attach(current)
-    with engine:
-        assert stream.native == list_of(current.sycl_queue)
-        storage = engine.allocate(256)
-        current.calls.clear()
-        stream.fill(storage, 7)
-        assert current.calls == [("queued on", list_of(current.sycl_queue))]
+def test_work_goes_on_torchs_list_with_no_wait():
+    both = Attached()
+    with both.engine:
+        assert both.service.native == both.torchs_list
+        with Xe().hold(both.torchs_list):
+            earlier = both.queue.memcpy_async(both.negated, both.bare, DATA.nbytes)
+            both.service.fill(both.view.storage, 0)
+            assert earlier.execution_status.name != "complete"
+        assert_same(both.read(both.negated), DATA)
+        assert_same(both.read(both.bare), 0 * DATA)
 
 
 @on_first_adapter
-def test_the_service_streams_work_goes_on_our_own_list_between_two_host_waits(current):
-    engine, service = attach(current)
-    with engine:
-        assert service.native != list_of(current.sycl_queue)
-        storage = engine.allocate(256)
-        current.calls.clear()
-        service.fill(storage, 7)
-        first, *_, last = current.calls
-        assert (first, last) == ("torch waited", "we waited")
-        assert ("queued on", service.native) in current.calls
+def test_the_service_stream_has_a_list_of_its_own():
+    both = Attached()
+    with both.engine:
+        assert both.service.native != both.torchs_list
 
 
-@on_first_adapter
-def test_a_stream_of_the_users_does_not_take_turns_with_torch(current):
-    with attach(current)[0] as engine, dm.Stream(engine) as other:
-        storage = engine.allocate(256, stream=other)
-        current.calls.clear()
-        other.fill(storage, 7)
-        assert current.calls == [("queued on", other.native)]
+@everywhere
+@pytest.mark.parametrize("way", ["fill", "using"])
+def test_the_service_streams_work_comes_between_torchs_earlier_and_later_work(way):
+    both = Attached()
+    with both.engine:
+        storage, zeros = both.view.storage, both.engine.upload(0 * DATA).storage
+        both.service.wait()
+        copy_late(both.queue, both.negated, both.bare)
+        if way == "fill":
+            delay(both.service.native, 0.2)
+            both.service.fill(storage, 0)
+        else:
+            with both.service.using(storage, zeros):
+                append_copy(both.service.native, storage, zeros)
+        assert_same(both.read(both.bare), 0 * DATA)
+        assert_same(both.read(both.negated), DATA)
 
 
-@on_first_adapter
-def test_a_using_block_lies_between_two_host_waits_too(current):
-    engine, stream = attach(current)
-    with engine:
-        storage = engine.allocate(256)
-        current.calls.clear()
-        with stream.using(storage):
-            assert current.calls == ["torch waited"]
-        assert current.calls[-1] == "we waited"
+def append_copy(commands, target, source):
+    """Append to a list as a user's own code does."""
+    append = ctypes.CDLL("libze_loader.so.1").zeCommandListAppendMemoryCopy
+    arguments = commands, target.data_handle, source.data_handle, source.nbytes, None, 0, None
+    assert append(*map(ctypes.c_void_p, arguments)) == 0
 
 
-@on_first_adapter
-def test_a_map_that_copies_nothing_still_waits_for_torch(current):
-    with attach(current)[0] as engine:
-        storage = engine.allocate(256, "host")
-        current.calls.clear()
-        with storage.map():
-            assert "torch waited" in current.calls
+@everywhere
+def test_a_stream_of_the_users_does_not_take_turns_with_torch():
+    both = Attached()
+    with both.engine, dm.Stream(both.engine) as other:
+        storage = both.engine.allocate(256, stream=other)
+        with Xe().hold(both.torchs_list):
+            torchs = both.queue.memcpy_async(both.bare, both.negated, DATA.nbytes)
+            other.fill(storage, 7)
+            other.wait()
+            assert torchs.execution_status.name != "complete"
+        both.queue.wait()
+
+
+@everywhere
+@pytest.mark.parametrize("kind", ["device", "host"])
+def test_a_map_waits_for_torch_even_if_it_copies_nothing(kind):
+    both = Attached(kind)
+    with both.engine:
+        # The write to host memory may go to another list, where it still follows the copy that is held.
+        spare = dpnp_tensors().asarray(DATA, sycl_queue=both.queue).usm_data
+        copy_late(both.queue, spare, both.negated)
+        both.queue.memcpy_async(both.bare, spare, DATA.nbytes)
+        with both.view.map(access="read") as array:
+            assert_same(array, -DATA)
 
 
 @everywhere
