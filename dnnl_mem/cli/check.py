@@ -69,6 +69,7 @@ def _check_sibling(
     device: dm.DeviceInfo, partners: list[dm.DeviceInfo], console: Console, records: list[logging.LogRecord]
 ) -> list[Outcome]:
     """A device that cannot be opened must not cost the report on the others."""
+    records.clear()
     try:
         engine = dm.Engine(device)
     except dm.Error as error:
@@ -81,7 +82,6 @@ def _check(
 ) -> list[Outcome]:
     *alone, release = round_trips.plan(engine.info)
     plan = [*alone, *(trip for each in partners for trip in pair_trips.plan(each)), release]
-    records.clear()
     width, outcomes = max(len(trip.name) for trip in plan), []
     console.line()
     for number, trip in enumerate(plan, 1):

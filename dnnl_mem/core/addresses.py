@@ -200,7 +200,8 @@ class Addresses:
     def _may_touch(self, found: Allocation, address: int) -> bool:
         driver = self._context.driver
         migrates = found.kind is Kind.SHARED and driver.traits.shared_maps_directly
-        if found.device is None or migrates or not peers.is_on_another_device(driver, found.device):
+        is_safe = migrates or driver.traits.stages_peer_memory
+        if found.device is None or is_safe or not peers.is_on_another_device(driver, found.device):
             return True
         with contextlib.closing(registry.open_peer(driver, found.device)) as owner:
             return peers.may_touch(driver, owner, address)

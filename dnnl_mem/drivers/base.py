@@ -138,6 +138,8 @@ class Traits(NamedTuple):
     """Pools use `Driver.virtual_memory` unless told otherwise."""
     peers_reach_pages: bool = True
     """Another device may be given addresses of `Driver.virtual_memory`."""
+    stages_peer_memory: bool = False
+    """Its copies and fills take any device's memory, and touch a peer's directly only after `can_reach`."""
     finalizers_use_borrowed_queues: bool = True
     """If not, a call on an adopted queue raises `CapturedError` within one of our finalizers."""
     variable_prefixes: tuple[str, ...] = ()

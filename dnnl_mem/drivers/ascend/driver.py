@@ -78,6 +78,7 @@ class AscendDriver(Driver):
         # Fills are bytewise: aclrtMemsetD32 reports success on chips where it does nothing.
         self.traits = Traits(
             identity=context.device_name,
+            stages_peer_memory=True,
             tail_padding=32,
             # Engines on one device share its default context, and with it their events.
             event_domain=("ascend", context.handle),

@@ -61,7 +61,7 @@ def test_a_trial_leaves_nothing_allocated(pair, fake_ascend, corrupt):
     peers._verdicts.clear()
     live, copies = fake_ascend.live(), fake_ascend.peer_copies
     pair[0].service_stream.copy(dst, src)
-    assert fake_ascend.peer_copies - copies >= 2
+    assert fake_ascend.peer_copies - copies >= 1
     assert fake_ascend.live() == live
 
 

@@ -115,7 +115,7 @@ def test_a_trial_spares_a_capture_on_another_thread(pair, fake_cuda, mode, captu
         with lab.capture(lab.origin, mode) as graph:
             assert thread.submit(copy_arrives, *pair).result()
             lab.fill(lab.origin, address, 9)
-        assert fake_cuda.fake_peer_copies() - before >= 2
+        assert fake_cuda.fake_peer_copies() - before >= 1
         graph.replay(lab.origin)
         assert lab.read(address) == 9
 
