@@ -7,7 +7,7 @@ A process reads these variables as it starts:
     XE_VRAM_MB      the memory of each discrete card
     XE_EACCES       1 makes opening a render node fail, as for a user outside the `render` group
     XE_PATIENCE_US  how long a batch stays queued if nobody waits for it
-    XE_TRACE        1 prints bindings, batches and refused calls
+    XE_TRACE        1 prints bindings, batches, commands and refused calls
 """
 
 import contextlib

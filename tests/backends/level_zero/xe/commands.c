@@ -303,6 +303,9 @@ static Outcome run_command(Streamer *streamer) {
         command[word] = load_dword(space, address + word * sizeof *command, "a command");
     streamer->next_command += words * sizeof *command;
 
+    if (*command)
+        trace("command %08x %08x %08x %08x %08x", command[0], command[1], command[2], command[3], command[4]);
+
     Outcome outcome = GOES_ON;
     if (get(command, CLIENT) == STREAMER_CLIENT)
         outcome = run_streamer_command(streamer, command, words);
