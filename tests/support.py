@@ -45,7 +45,7 @@ def require(module):
     unavailable(reason)
 
 
-def run_python(code, *, env=None, timeout=60):
+def run_python(code, *, env=None, timeout=60, python=sys.executable):
     """Run indented `code` in a child that imports this checkout, and capture its output as text.
 
     `env` is laid over our own environment; a value of `None` removes the variable.
@@ -53,7 +53,7 @@ def run_python(code, *, env=None, timeout=60):
     variables = {**os.environ, **(env or {})}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), variables.get("PYTHONPATH")]))
     return subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
+        [python, "-c", textwrap.dedent(code)],
         env={name: value for name, value in variables.items() if value is not None},
         stdin=subprocess.DEVNULL,
         capture_output=True,

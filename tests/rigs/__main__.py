@@ -17,8 +17,6 @@ import pytest
 from tests.rigs.base import RigUnavailable
 from tests.support import ROOT, in_ci
 
-SUITES = ["tests/conformance", "tests/backends"]
-
 # Rigs of one module share what they unpack and build.
 preparing = threading.Lock()
 
@@ -39,7 +37,7 @@ def find_rigs():
 def run_pytest(name, rig, arguments):
     # Paths among the arguments replace `testpaths`. The cache is off because two runs would share it.
     command = [rig.python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o"]
-    command += [f"testpaths={' '.join(SUITES)}", *arguments]
+    command += [f"testpaths={' '.join(rig.suites)}", *arguments]
     env = {**os.environ, **rig.env, "DNNL_MEM_TEST_RIG": name, "DNNL_MEM_TEST_DEVICES": rig.devices}
     # A pipe would stay open for as long as any stray grandchild lived.
     with tempfile.TemporaryFile("w+", errors="replace") as log:

@@ -26,6 +26,8 @@ class Rig(NamedTuple):
     python: str = sys.executable
     check_output: Callable[[str], str | None] | None = None
     """Returns a complaint about the run's stdout and stderr, if it has one."""
+    suites: tuple[str, ...] = ("tests/conformance", "tests/backends")
+    """Where its tests are, unless the arguments name paths."""
 
 
 class RigUnavailable(Exception):

@@ -1,7 +1,8 @@
-"""Intel's real loader, validation layer and GPU driver, in the driver's no-hardware mode.
+"""Intel's real loader, validation layer and GPU driver, with no GPU.
 
-The mode checks every call and moves real bytes, but finishes each copy as it is queued, and has no IPC,
-residency or mapping of virtual memory. Its switches are debug keys, which a new release may change.
+The rigs run the driver over a stand-in for the kernel's driver, which is in `xe/`. A few tests start a child
+in the driver's own no-hardware mode instead, which can pretend to be any product, but runs no commands.
+The switches of both are debug keys, which a new release may change.
 """
 
 import os
@@ -44,21 +45,18 @@ ON_XE = {
 }
 VALIDATION = {"ZE_ENABLE_VALIDATION_LAYER": "1", "ZE_ENABLE_PARAMETER_VALIDATION": "1"}
 DRIVER_POOLING = {"EnableDeviceUsmAllocationPool": "2", "EnableHostUsmAllocationPool": "2"}
-NEED_COMPILER = ("bmg", "lnl", "ptl")
-
-
-def python_on_driver(python=sys.executable, product="pvc", *, loader=None, compiler=False):
-    """Return a Python that runs on the driver, and the variables that it needs.
-
-    `python` is that of any virtual environment, beside which the wrapper is written. It starts that Python on
-    the newer C library that the driver needs, and is its `sys.executable`, so children run there too.
-    `product` is the GPU that the driver pretends to have, and `loader` a folder with another loader to use.
-    With `compiler` the driver can build SPIR-V. Products from Battlemage on always get it, because the driver
-    has no ready-made kernels for them.
-    """
-    shim = _shim(HERE / "intel_shim.c", loader)
-    wrapper = _wrap(python, [shim.parent, loader], compiler=compiler or product in NEED_COMPILER)
-    return wrapper, {**NO_HARDWARE, "ProductFamilyOverride": product, **_driver_settings()}
+# The subjects of the conformance suite in which lists that are not in-order, or no kernels, matter most.
+ON_OLD_LOADER = (
+    "assignments",
+    "events",
+    "fills",
+    "host_arrays",
+    "layouts",
+    "maps",
+    "rows",
+    "self_check",
+    "streams",
+)
 
 
 def python_on_xe(python=sys.executable, gpu="bmg", cards=1, loader=None):
@@ -68,9 +66,15 @@ def python_on_xe(python=sys.executable, gpu="bmg", cards=1, loader=None):
     the newer C library that the driver needs, and is its `sys.executable`, so children run there too.
     `gpu` is "bmg" or "lnl", and `loader` a folder with another loader to use.
     """
-    shim = _shim(XE_SHIM, loader)
+    shim = _shim(loader)
     wrapper = _wrap(python, [shim.parent, loader], compiler=True, preload=_stand_in())
     return wrapper, {**ON_XE, "XE_GPU": gpu, "XE_CARDS": str(cards), **_driver_settings()}
+
+
+def python_without_hardware(product, *, compiler):
+    """As `python_on_xe`, in the driver's no-hardware mode. Products from Battlemage on need the compiler."""
+    wrapper = _wrap(Path(sys.executable).with_name("python"), [], compiler=compiler)
+    return wrapper, {**NO_HARDWARE, "ProductFamilyOverride": product, **_driver_settings()}
 
 
 def _libraries():
@@ -111,13 +115,13 @@ def _stand_in():
     return compile_library(first, "libxe.so", *flags, others=others)
 
 
-def _shim(source, loader):
+def _shim(loader):
     real_loader = ((loader or _libraries()) / LOADER).resolve()
     flags = ("-O2", f"-I{intel_packages.headers()}", f'-DREAL_LOADER="{real_loader.name}"')
     flags += host_kernels.compiler_flags()
     # Linking to the real loader would record its soname, which is ours too. A stub records its file name.
-    stub = compile_library(source, real_loader.name, *flags, "-O0")
-    return compile_library(source, LOADER, *flags, "-Wl,-Bsymbolic,--no-as-needed", str(stub), "-ldl")
+    stub = compile_library(XE_SHIM, real_loader.name, *flags, "-O0")
+    return compile_library(XE_SHIM, LOADER, *flags, "-Wl,-Bsymbolic,--no-as-needed", str(stub), "-ldl")
 
 
 def complain_of_leaks(output):
@@ -128,19 +132,24 @@ def complain_of_leaks(output):
     return f"the loader's leak checker found: {'; '.join(leaks)}" if leaks else None
 
 
-def prepare(product, settings, *, old_loader=False):
-    loader = intel_packages.old_loader() / intel_packages.LIBRARIES if old_loader else None
-    python, env = python_on_driver(product=product, loader=loader)
-    return _rig("level_zero:0", python, env | settings, old_loader=old_loader)
-
-
-def prepare_xe(gpu, cards, settings):
+def prepare(gpu, cards=1, settings=None):
     python, env = python_on_xe(gpu=gpu, cards=cards)
-    return _rig(f"level_zero:{cards - 1}", python, env | settings, old_loader=False)
+    env = _checked(python, env | (settings or {}))
+    return Rig(f"level_zero:{cards - 1}", {**env, LEAK_CHECKER: "1"}, python, complain_of_leaks)
 
 
-def _rig(device, python, env, *, old_loader):
-    env |= {
+def prepare_old_loader():
+    """This loader has no leak checker. Its lists share one queue, as they do on a real card."""
+    python, env = python_on_xe(loader=intel_packages.old_loader() / intel_packages.LIBRARIES)
+    env = _checked(python, env | {"ContextGroupSize": "0", "XE_NO_COMPILER": "1"})
+    conformance = [f"tests/conformance/test_{subject}.py" for subject in ON_OLD_LOADER]
+    return Rig("level_zero:0", env, python, suites=(*conformance, str(HERE.relative_to(ROOT))))
+
+
+def _checked(python, env):
+    """The variables for a run of pytest, once the driver has been seen to start with them."""
+    env = {
+        **env,
         **VALIDATION,
         "PYTEST_PLUGINS": "tests.backends.level_zero.intel_plugin,tests.backends.level_zero.support",
     }
@@ -151,18 +160,12 @@ def _rig(device, python, env, *, old_loader):
     if result.returncode:
         reason = (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
         raise RuntimeError(f"Intel's driver did not start: {reason}")
-    if old_loader:
-        # It has no leak checker.
-        return Rig(device, env, python)
-    return Rig(device, {**env, LEAK_CHECKER: "1"}, python, complain_of_leaks)
+    return env
 
 
 RIGS = {
-    "xe_discrete": partial(prepare_xe, "bmg", 1, DRIVER_POOLING),
-    "xe_two_cards": partial(prepare_xe, "bmg", 2, {}),
-    "xe_integrated": partial(prepare_xe, "lnl", 1, {}),
-    "intel_pvc": partial(prepare, "pvc", {}),
-    "intel_dg2": partial(prepare, "dg2", DRIVER_POOLING),
-    "intel_bmg": partial(prepare, "bmg", DRIVER_POOLING),
-    "intel_old_loader": partial(prepare, "pvc", {}, old_loader=True),
+    "xe_discrete": partial(prepare, "bmg", settings=DRIVER_POOLING),
+    "xe_two_cards": partial(prepare, "bmg", cards=2),
+    "xe_integrated": partial(prepare, "lnl"),
+    "xe_old_loader": prepare_old_loader,
 }

@@ -1,4 +1,4 @@
-"""The Level Zero rigs: Intel's driver with no hardware, and the fake."""
+"""The Level Zero rigs: Intel's driver over a stand-in for the kernel's, and the fake."""
 
 from tests.backends.level_zero import fake_rig, intel
 

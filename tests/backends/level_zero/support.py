@@ -14,7 +14,7 @@ from tests.support import run_python
 
 FAKES = ("fake_level_zero", "fake_level_zero_old")
 XE = ("xe_discrete", "xe_two_cards", "xe_integrated")
-INTEL = (*XE, "intel_pvc", "intel_dg2", "intel_bmg", "intel_old_loader")
+INTEL = (*XE, "xe_old_loader")
 on_xe = pytest.mark.rig(*XE)
 on_two_cards = pytest.mark.rig("xe_two_cards")
 on_integrated = pytest.mark.rig("xe_integrated")

@@ -93,7 +93,7 @@ def test_limits_are_relaxed_unless_turned_off():
         settings.relaxed_limits({settings.RELAXED_LIMITS: "off"})
 
 
-@pytest.mark.rig("intel_pvc")
+@pytest.mark.rig("xe_discrete")
 @pytest.mark.parametrize("leak", [False, True])
 def test_the_rig_notices_a_leak(leak):
     code = f"""

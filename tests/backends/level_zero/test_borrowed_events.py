@@ -9,10 +9,18 @@ from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.level_zero import api, borrowed_events
 from dnnl_mem.drivers.level_zero.loader import Loader
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
-from tests.backends.level_zero.support import Bench, borrowed_list, everywhere, foreign_fill, on_fakes
+from tests.backends.level_zero.support import (
+    XE,
+    Bench,
+    borrowed_list,
+    everywhere,
+    foreign_fill,
+    on_fakes,
+    on_xe,
+)
 
 VISIBLE, HOST = api.EVENT_POOL_FLAG_HOST_VISIBLE, api.EVENT_SCOPE_FLAG_HOST
-with_queries = pytest.mark.rig("fake_level_zero", "intel_pvc", "intel_bmg")
+with_queries = pytest.mark.rig("fake_level_zero", *XE)
 every_visibility = pytest.mark.parametrize(("flags", "scope"), [(VISIBLE, HOST), (VISIBLE, 0), (0, HOST)])
 
 
@@ -56,7 +64,7 @@ def test_a_borrowed_event_is_waited_for(bench, flags, scope, waiter):
     assert driver.native_event(event) == handle
 
 
-@pytest.mark.rig("intel_pvc", "intel_bmg")
+@on_xe
 @pytest.mark.parametrize("scope", [0, HOST])
 def test_a_counter_based_event_as_sycl_makes_them_has_no_pool_and_is_taken(bench, scope):
     ze, native, create, handle = Loader(), bench.driver.native, c_void_p(), c_void_p()

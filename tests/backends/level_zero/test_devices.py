@@ -13,7 +13,8 @@ from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.drivers.level_zero.loader import Loader
 from dnnl_mem.errors import DeviceLostError, DeviceNotFoundError, DriverError, Error, InvalidArgumentError
-from tests.backends.level_zero.support import Bench, everywhere, in_child, on_fakes
+from tests.backends.level_zero.intel_report import output_of, without_hardware
+from tests.backends.level_zero.support import Bench, everywhere, in_child, on_fakes, on_two_cards
 
 
 @on_fakes
@@ -156,17 +157,8 @@ def test_peers_are_asked_about_once_and_reached_only_in_one_context(stack, bench
     assert bench.driver.query(there).device == "level_zero:1"
 
 
-@pytest.mark.rig("intel_pvc")
-@pytest.mark.parametrize(
-    ("names", "env"),
-    [
-        (["0", "1"], {"CreateMultipleRootDevices": "2"}),
-        (["0", "0.0", "0.1"], {"CreateMultipleSubDevices": "2", "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE"}),
-    ],
-    ids=["two devices", "sub-devices"],
-)
-def test_several_devices_work_in_one_context(names, env):
-    code = f"""
+def work_in_one_context(names):
+    return f"""
         names = [info.name for info in level_zero.list_devices()]
         assert names == ["level_zero:" + name for name in {names}], names
         first = Bench.open(stack)
@@ -184,8 +176,19 @@ def test_several_devices_work_in_one_context(names, env):
             first.driver.wait_event(first.stream, event)
             other.driver.release_event(event)
             assert first.read(pinned, len(name)) == name.encode()
+        print("done")
     """
-    in_child(code, **env)
+
+
+@on_two_cards
+def test_two_devices_work_in_one_context():
+    in_child(work_in_one_context(["0", "1"]))
+
+
+@without_hardware
+def test_sub_devices_work_in_one_context():
+    tiles = {"CreateMultipleSubDevices": "2", "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE"}
+    assert output_of(work_in_one_context(["0", "0.0", "0.1"]), "pvc", **tiles) == "done\n"
 
 
 @on_fakes

@@ -21,6 +21,8 @@ from tests.backends.level_zero.support import (
     in_child,
     on_fakes,
     on_intel,
+    on_two_cards,
+    on_xe,
 )
 from tests.conftest import RIG
 
@@ -42,7 +44,7 @@ def test_a_copy_within_a_shared_context_is_direct_between_peers(fake, name, copi
         assert (target.view(np.uint8).download() == 9).all()
 
 
-@on_intel
+@on_two_cards
 def test_engines_on_two_devices_share_a_context():
     code = """
         import dnnl_mem as dm, numpy as np
@@ -53,7 +55,7 @@ def test_engines_on_two_devices_share_a_context():
         assert target.download().tolist() == list(range(8))
         assert second.pointer_info(target.storage.data_handle).device == "level_zero:1"
     """
-    in_child(code, CreateMultipleRootDevices="2", XE_CARDS="2", XE_GPU="bmg")
+    in_child(code)
 
 
 @everywhere
@@ -234,7 +236,7 @@ def test_work_on_shared_memory_does_not_migrate_another_allocation(tmp_path):
             assert file.write(array) == 4096
 
 
-@pytest.mark.rig("intel_pvc", "fake_level_zero_old")
+@pytest.mark.rig("xe_old_loader", "fake_level_zero_old")
 @pytest.mark.parametrize("rows", [128, 512])
 def test_without_the_compiler_a_download_of_columns_takes_as_few_calls_as_the_whole(monkeypatch, rows):
     matrix = np.arange(512 * 1024, dtype=np.float32).reshape(512, 1024)
@@ -255,7 +257,7 @@ def neighbours(bench, nbytes):
     return next(address for address in addresses if address + nbytes in addresses)
 
 
-@pytest.mark.rig("intel_pvc", "intel_dg2", "intel_bmg")
+@on_xe
 def test_wrapping_two_neighbouring_allocations_as_one_is_refused(bench):
     address = neighbours(bench, 64 << 10)
     with dm.Engine("level_zero:0") as engine, pytest.raises(dm.InvalidArgumentError, match="65536"):

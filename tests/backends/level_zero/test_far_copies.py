@@ -12,11 +12,11 @@ from dnnl_mem.drivers.base import Allocation, Direction, Kind
 from dnnl_mem.drivers.level_zero import boundaries
 from dnnl_mem.drivers.level_zero.host_import import HostImport
 from dnnl_mem.errors import DriverError
-from tests.backends.level_zero.intel_report import report_of, with_compiler
-from tests.backends.level_zero.support import GIB, MIB, on_fakes
+from tests.backends.level_zero.intel_report import report_of, without_hardware
+from tests.backends.level_zero.support import FAKES, GIB, MIB, XE, on_fakes
 
 on_the_fake = pytest.mark.rig("fake_level_zero")
-with_imports = pytest.mark.rig("fake_level_zero", "intel_pvc", "intel_dg2")
+with_imports = pytest.mark.rig("fake_level_zero", *XE)
 UP, DOWN, ACROSS = Direction.HOST_TO_DEVICE, Direction.DEVICE_TO_HOST, Direction.DEVICE_TO_DEVICE
 MAP_NORESERVE = 0x4000
 PINNED = 5 * GIB
@@ -44,7 +44,7 @@ def test_pieces_end_wherever_a_side_meets_a_boundary():
     assert list(boundaries.pieces(5 * GIB, 0)) == [(0, 2 * GIB), (2 * GIB, 2 * GIB), (4 * GIB, GIB)]
 
 
-@on_fakes
+@pytest.mark.rig(*FAKES, "xe_discrete")
 @pytest.mark.parametrize("kind", [Kind.DEVICE, Kind.HOST])
 @pytest.mark.parametrize("offset", [4 * GIB - 256 * 16, 4 * GIB - 16, 4 * GIB])
 def test_a_region_copy_far_into_an_allocation_moves_its_own_bytes(bench, kind, offset):
@@ -70,16 +70,15 @@ def test_a_region_copy_may_be_longer_than_its_32_bit_fields(bench, fake):
     assert fake.calls("zeCommandListAppendMemoryCopy") == before[1] + 16
 
 
-@with_compiler
-@pytest.mark.parametrize("product", ["pvc", "bmg"])
-def test_intels_copy_engine_gets_the_address_of_a_far_region(product):
+@without_hardware
+def test_pvcs_copy_engine_gets_the_address_of_a_far_region():
     code = """
         bench = Bench.open(stack)
         far, near = bench.allocate(Kind.DEVICE, 4 * GIB + MIB) + 4 * GIB, bench.allocate(Kind.HOST, 2048)
         print(f"wanted {far:#x}", flush=True)
         bench.driver.copy_2d.copy(bench.stream, near, 1024, far, 4096, 1024, 2, Direction.DEVICE_TO_HOST)
     """
-    report = report_of(code, product, "PrintBlitDispatchDetails")
+    report = report_of(code, "pvc", "PrintBlitDispatchDetails")
     far = int(re.search(r"wanted (\w+)", report)[1], 16)
     assert [int(address, 16) for address in re.findall(r"srcAddr: (\w+)", report)] == [far, far + 4096]
 
@@ -107,7 +106,7 @@ def test_work_that_crosses_a_boundary_is_cut_with_the_pin(bench, pinned, fake):
     assert bench.read(device, 6) == b"bcdabc"
 
 
-@pytest.mark.rig("fake_level_zero", "intel_pvc")
+@with_imports
 def test_a_large_pin_is_described_whole(bench, pinned):
     assert bench.driver.query(pinned + PINNED - 1) == Allocation(Kind.HOST, pinned, PINNED)
 
@@ -169,7 +168,7 @@ def test_copies_and_fills_reach_the_end_of_another_librarys_import(imported, kin
         assert near.download().tolist() == [14, 2, 7, 7, 7, 7, 12, 14, 2, 7, 7, 14, 9, 11, 13, 15]
 
 
-@on_the_fake
+@with_imports
 def test_the_host_moves_bytes_that_are_out_of_reach_in_the_streams_order(bench, imported):
     driver, stream, nbytes = bench.driver, bench.stream, 17 * MIB
     device, far = bench.allocate(Kind.DEVICE, nbytes), imported + 4 * GIB - 3 - MIB

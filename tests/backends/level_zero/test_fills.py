@@ -5,7 +5,7 @@ import pytest
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.level_zero import fills
 from dnnl_mem.drivers.level_zero.api import Result
-from tests.backends.level_zero.intel_report import launches_of, with_compiler
+from tests.backends.level_zero.intel_report import launches_of, without_hardware
 from tests.backends.level_zero.support import GIB, MIB, everywhere, on_fakes
 
 # What one work-item of each of the driver's fill kernels writes.
@@ -68,7 +68,7 @@ def launches_of_fill(product, offset, width, nbytes):
     return launches_of(code, product)
 
 
-@with_compiler
+@without_hardware
 @pytest.mark.parametrize("product", ["pvc", "dg2", "bmg"])
 @pytest.mark.parametrize(("offset", "width", "gib"), [(2, 2, 4), (0, 8, 16), (0, 8, 17), (1, 1, 17)])
 def test_intels_driver_launches_a_work_item_for_every_byte(product, offset, width, gib):
@@ -78,7 +78,7 @@ def test_intels_driver_launches_a_work_item_for_every_byte(product, offset, widt
     assert 0 <= covered - gib * GIB < (MIB if offset else 1)
 
 
-@with_compiler
+@without_hardware
 def test_a_prime_count_does_not_get_a_group_for_each_element():
     launches = launches_of_fill("bmg", 0, 4, 4 * PRIME)
     assert launches[0].kernel == "FillBufferImmediate"

@@ -8,9 +8,7 @@ import pytest
 
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.errors import DriverError, InvalidArgumentError
-from tests.backends.level_zero.support import (
-    on_fakes,
-)
+from tests.backends.level_zero.support import FAKES, XE, on_fakes
 from tests.support import ROOT, open_descriptors
 
 IMPORTER = """
@@ -25,7 +23,7 @@ with contextlib.ExitStack() as stack:
 """
 
 
-@on_fakes
+@pytest.mark.rig(*FAKES, *XE)
 @pytest.mark.parametrize("kind", [Kind.HOST, Kind.DEVICE])
 def test_another_process_edits_exported_memory(bench, kind):
     ipc = bench.driver.ipc

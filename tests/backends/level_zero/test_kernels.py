@@ -1,7 +1,7 @@
 """Our SPIR-V kernels and their launches.
 
-As `opencl_cpu`, which `make test-dpctl` runs, the tests execute the shipped bytes. The fake and `intel_bmg`
-execute the kernels' source.
+As `opencl_cpu`, which `make test-dpctl` runs, the tests execute the shipped bytes. The fake and the `xe`
+rigs execute the kernels' source.
 """
 
 import functools
@@ -20,11 +20,11 @@ from dnnl_mem.drivers.level_zero.api import Result
 from dnnl_mem.errors import DriverError, UnsupportedError
 from tests.backends import strided_cases
 from tests.backends.level_zero.host_kernels import KERNELS
-from tests.backends.level_zero.intel_report import launches_of, with_compiler
+from tests.backends.level_zero.intel_report import launches_of, output_of, without_hardware
 from tests.backends.level_zero.opencl import OpenClBench, OpenClModule
 from tests.backends.level_zero.support import GIB, MIB, Bench, foreign_list
 
-executed = pytest.mark.rig("opencl_cpu", "fake_level_zero", "intel_bmg")
+executed = pytest.mark.rig("opencl_cpu", "fake_level_zero", "xe_discrete")
 executed_in_place = pytest.mark.rig("opencl_cpu", "fake_level_zero")
 on_the_fake = pytest.mark.rig("fake_level_zero")
 ALL_KERNELS = {"transpose", *(f"{verb}_{size}_axes" for verb in ("copy", "fill") for size in ("few", "many"))}
@@ -169,7 +169,7 @@ def test_rows_equal_numpys(bench, count, nbytes, unit):
         assert correct, listed
 
 
-@with_compiler
+@without_hardware
 @pytest.mark.parametrize("product", ["pvc", "dg2", "bmg"])
 def test_intels_compiler_builds_every_kernel_and_its_driver_launches_them(product):
     code = """
@@ -187,7 +187,7 @@ def test_intels_compiler_builds_every_kernel_and_its_driver_launches_them(produc
     assert {launch.kernel for launch in launches_of(code, product)} == {*ALL_KERNELS, "copy_rows"}
 
 
-@pytest.mark.rig("intel_pvc", "intel_dg2", "intel_old_loader", "fake_level_zero_old")
+@pytest.mark.rig("xe_old_loader", "fake_level_zero_old")
 def test_without_a_compiler_the_kernels_say_so_once(bench, caplog):
     driver, address = bench.driver, bench.allocate(Kind.DEVICE, 16)
     with caplog.at_level(logging.INFO, "dnnl_mem"):
@@ -196,6 +196,16 @@ def test_without_a_compiler_the_kernels_say_so_once(bench, caplog):
     assert "libigc2" in message
     with pytest.raises(UnsupportedError, match="no compiler"):
         driver.strided_kernel.fill(bench.stream, address, b"x", EVERY_OTHER_BYTE)
+
+
+@without_hardware
+def test_intels_driver_without_its_compiler_is_recognised():
+    code = """
+        import logging, sys
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+        assert not Bench.open(stack).driver.strided_kernel.is_ready()
+    """
+    assert "libigc2" in output_of(code, "dg2")
 
 
 @on_the_fake

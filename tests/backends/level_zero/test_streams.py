@@ -11,8 +11,8 @@ from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.lists import CommandList
 from dnnl_mem.drivers.level_zero.loader import Loader
 from dnnl_mem.errors import DeviceLostError, DriverError, InvalidArgumentError
-from tests.backends.level_zero.intel_report import launches_of, with_compiler
-from tests.backends.level_zero.support import Bench, everywhere, foreign_list, in_child, on_fakes
+from tests.backends.level_zero.intel_report import launches_of, without_hardware
+from tests.backends.level_zero.support import Bench, everywhere, foreign_list, in_child, on_fakes, on_xe
 
 
 def order(driver, waiter, signaller):
@@ -151,7 +151,7 @@ def test_a_list_has_its_priority_unless_the_driver_refuses_it(stack, bench, fake
         stream_of(bench, priority)
 
 
-@pytest.mark.rig("intel_pvc", "intel_dg2", "intel_bmg")
+@on_xe
 @PRIORITIES
 def test_intels_driver_takes_each_priority(bench, priority, native):
     stream, address, answer = stream_of(bench, priority), bench.allocate(Kind.DEVICE, 1), ctypes.c_uint32(9)
@@ -162,7 +162,7 @@ def test_intels_driver_takes_each_priority(bench, priority, native):
     assert bench.read(address, 1) == b"x"
 
 
-@with_compiler
+@without_hardware
 @pytest.mark.parametrize(("product", "kernels"), [("pvc", 0), ("bmg", 0), ("dg2", 2)])
 def test_a_large_pinned_copy_launches_no_kernel_where_the_driver_takes_the_hint(product, kernels):
     code = """

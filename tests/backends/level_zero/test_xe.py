@@ -7,8 +7,9 @@ import warnings
 import numpy as np
 import pytest
 
-from dnnl_mem.drivers.base import Direction, Kind
+from dnnl_mem.drivers.base import Direction, Kind, Walk
 from dnnl_mem.drivers.level_zero.loader import Loader
+from tests.backends.level_zero import intel, intel_packages
 from tests.backends.level_zero.support import MIB, Bench, in_child, on_two_cards, on_xe
 from tests.ipc.peers import eventually
 from tests.support import open_descriptors
@@ -94,3 +95,32 @@ def test_a_render_node_can_be_refused():
             os.open("/dev/dri/renderD128", os.O_RDWR)
     """
     in_child(code, XE_EACCES="1")
+
+
+@on_two_cards
+@pytest.mark.parametrize("corrupt", [False, True])
+def test_a_kernel_that_reads_a_peer_can_be_corrupted_too(stack, xe, corrupt):
+    owner = Bench.open(stack)
+    peer = Bench.open(stack, "level_zero:1", owner)
+    source, target = owner.allocate(Kind.DEVICE, 8), peer.allocate(Kind.DEVICE, 4)
+    owner.write(source, b"a.b.c.d.")
+    peer.write(target, b"....")
+    xe.corrupt_peer_copies(corrupt)
+    peer.driver.strided_kernel.copy(peer.stream, target, source, Walk(1, (4,), (1,), (2,)))
+    assert (peer.read(target, 4) != b"abcd") == corrupt
+
+
+@pytest.mark.rig("xe_discrete")
+def test_a_kernel_that_nothing_stands_in_for_is_counted(bench, xe):
+    address, before = bench.allocate(Kind.DEVICE, 64), xe.kernels_not_run()
+    bench.driver.fill(bench.stream, address, b"ab", 64)
+    bench.wait()
+    assert xe.kernels_not_run() == before
+    # The real loader is behind the shim, which so hears nothing of this fill.
+    real = ctypes.CDLL(os.path.realpath(intel_packages.current() / intel_packages.LIBRARIES / intel.LOADER))
+    fill = real.zeCommandListAppendMemoryFill
+    fill.argtypes = Loader().zeCommandListAppendMemoryFill.argtypes
+    assert fill(bench.stream, address, b"cd", 2, 64, None, 0, None) == 0
+    bench.wait()
+    assert xe.kernels_not_run() > before
+    assert bench.read(address, 2) == b"ab"

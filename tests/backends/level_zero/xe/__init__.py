@@ -4,8 +4,9 @@ A process reads these variables as it starts:
 
     XE_GPU          `bmg` for an Arc B580, or `lnl` for a Lunar Lake
     XE_CARDS        how many there are
-    XE_VRAM_MB      the memory of each discrete card
+    XE_VRAM_MB      the memory of each card; by default too little for `dnnl-mem check` to fill 4 GiB
     XE_EACCES       1 makes opening a render node fail, as for a user outside the `render` group
+    XE_NO_COMPILER  1 refuses SPIR-V, as the driver does when its compiler is not installed
     XE_PATIENCE_US  how long a batch stays queued if nobody waits for it
     XE_TRACE        1 prints bindings, batches, commands and refused calls
 """
@@ -21,15 +22,18 @@ class Xe:
         self._process = ctypes.CDLL(None)
 
     @contextlib.contextmanager
-    def hold(self, native_stream):
+    def hold(self, native_stream, *, until_needed=False):
         """Run none of a list's work within the block, not even what it has queued and not yet run.
+
+        With `until_needed`, the hold also ends once the host waits and no other work can run. So right code
+        never blocks, and code that lacks a wait always finds the work undone. A poll is no wait.
 
         Other lists go on, unless they wait for this one, or share its queue as those of low priority do.
         On a discrete card the driver makes small copies to and from the host on the CPU, after waiting for
         the list, so such a copy on a held list blocks.
         """
         assert native_stream, "a hold needs the handle of a command list"
-        hold = self._process.xe_hold(ctypes.c_void_p(native_stream))
+        hold = self._process.xe_hold(ctypes.c_void_p(native_stream), ctypes.c_bool(until_needed))
         try:
             yield
         finally:

@@ -9,6 +9,11 @@ Settings settings;
 Counts counts;
 pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
 
+typedef struct {
+    const void *list; /* null once a soft hold has given way */
+    bool soft;
+} Hold;
+
 static Table holds;
 
 static void lock(void) {
@@ -36,7 +41,7 @@ __attribute__((constructor)) static void start(void) {
     settings = (Settings){
         .integrated = !strcmp(gpu, "lnl"),
         .cards = number_from("XE_CARDS", 1),
-        .device_memory = number_from("XE_VRAM_MB", 12 << 10) << 20,
+        .device_memory = number_from("XE_VRAM_MB", 6 << 10) << 20,
         .patience_ns = number_from("XE_PATIENCE_US", 5000) * 1000,
         .denied = number_from("XE_EACCES", 0),
         .trace = number_from("XE_TRACE", 0),
@@ -84,22 +89,36 @@ void *checked(void *allocation) {
 }
 
 bool is_held(const void *list) {
-    for (uint32_t hold = 1; list && hold <= holds.capacity; hold++)
-        if (table_get(&holds, hold) == list)
+    for (uint32_t handle = 1; handle <= holds.capacity; handle++) {
+        Hold *hold = table_get(&holds, handle);
+        if (hold && hold->list == list)
             return true;
+    }
     return false;
 }
 
-EXPORT uint32_t xe_hold(void *list) {
-    lock();
-    uint32_t hold = table_add(&holds, list);
-    unlock();
-    return hold;
+void end_soft_holds(void) {
+    for (uint32_t handle = 1; handle <= holds.capacity; handle++) {
+        Hold *hold = table_get(&holds, handle);
+        if (hold && hold->soft) {
+            *hold = (Hold){0};
+            wake_runner();
+        }
+    }
 }
 
-EXPORT void xe_release(uint32_t hold) {
+EXPORT uint32_t xe_hold(const void *list, bool soft) {
+    Hold *hold = checked(malloc(sizeof *hold));
+    *hold = (Hold){list, soft};
     lock();
-    table_remove(&holds, hold);
+    uint32_t handle = table_add(&holds, hold);
+    unlock();
+    return handle;
+}
+
+EXPORT void xe_release(uint32_t handle) {
+    lock();
+    free(table_remove(&holds, handle));
     wake_runner();
     unlock();
 }

@@ -74,6 +74,15 @@ ze_result_t zeCommandListAppendWriteGlobalTimestamp(List list, uint64_t *to, EVE
     return APPEND(plain_work(list), REAL(zeCommandListAppendWriteGlobalTimestamp)(list, to, EVENTS));
 }
 
+/* Polls, which are no waits */
+
+ze_result_t zeCommandListHostSynchronize(List list, uint64_t timeout) {
+    xe_set_polling(timeout == 0);
+    ze_result_t result = REAL(zeCommandListHostSynchronize)(list, timeout);
+    xe_set_polling(false);
+    return result;
+}
+
 ze_result_t zeEventQueryStatus(ze_event_handle_t event) {
     xe_set_polling(true);
     ze_result_t result = REAL(zeEventQueryStatus)(event);
@@ -140,7 +149,8 @@ ze_result_t zeCommandListAppendMemoryCopyRegion(List list, void *to, const ze_co
                                                 uint32_t from_slice_pitch, EVENT_PARAMETERS) {
     Rows target = rows_of(to, to_region, to_pitch, to_slice_pitch);
     Rows source = rows_of(from, from_region, from_pitch, from_slice_pitch);
-    Copy *copy = new_copy(list, target, source, from_region->width, from_region->height, from_region->depth ?: 1);
+    size_t depth = from_region->depth ?: 1;
+    Copy *copy = new_copy(list, target, source, from_region->width, from_region->height, depth);
     return APPEND(copy, REAL(zeCommandListAppendMemoryCopyRegion)(list, to, to_region, to_pitch,
                                                                   to_slice_pitch, from, from_region,
                                                                   from_pitch, from_slice_pitch, EVENTS));
@@ -194,6 +204,15 @@ static Call *call_of(ze_kernel_handle_t handle) {
     Kernel *ours = *link_to(handle);
     pthread_mutex_unlock(&kernels_lock);
     return ours ? &ours->call : NULL;
+}
+
+/* On Xe2 the driver builds its own kernels too, so its compiler cannot really be taken away. */
+ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t device,
+                           const ze_module_desc_t *desc, ze_module_handle_t *module,
+                           ze_module_build_log_handle_t *log) {
+    if (atoi(getenv("XE_NO_COMPILER") ?: "0"))
+        return ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
+    return REAL(zeModuleCreate)(context, device, desc, module, log);
 }
 
 ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc,

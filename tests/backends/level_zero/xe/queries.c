@@ -12,7 +12,8 @@ typedef struct {
     uint32_t page_bytes;
 } Model;
 
-static const Model ARC_B580 = {.device_id = 0xe20b, .ip_minor = 1, .slices = 5, .cores = 20, .page_bytes = 65536};
+static const Model ARC_B580 = {
+    .device_id = 0xe20b, .ip_minor = 1, .slices = 5, .cores = 20, .page_bytes = 65536};
 static const Model LUNAR_LAKE = {
     .device_id = 0x64a0, .revision = 4, .ip_minor = 4, .slices = 2, .cores = 8, .page_bytes = 4096};
 
@@ -73,7 +74,7 @@ static size_t describe_memory(int card, struct drm_xe_query_mem_regions *regions
     regions->mem_regions[0] = (struct drm_xe_mem_region){
         .mem_class = DRM_XE_MEM_REGION_CLASS_SYSMEM,
         .min_page_size = PAGE_BYTES,
-        .total_size = SYSTEM_BYTES,
+        .total_size = settings.integrated ? settings.device_memory : SYSTEM_BYTES,
     };
     regions->mem_regions[1] = (struct drm_xe_mem_region){
         .mem_class = DRM_XE_MEM_REGION_CLASS_VRAM,

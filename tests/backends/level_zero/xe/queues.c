@@ -4,6 +4,7 @@
  * - Nothing runs when it is submitted, so a host that does not wait sees the old bytes.
  * - A thread that waits runs batches itself, one at a time, until the driver finds the wait over. It takes
  *   the queue that was submitted to last, so a stream that does not wait for another overtakes it.
+ * - A soft hold gives way when a thread waits and nothing else can run.
  * - What nobody waits for is run by the runner thread, once it is older than `settings.patience_ns`.
  */
 #include "xe.h"
@@ -35,6 +36,7 @@ typedef struct Queue {
 static Table handles;
 /* The queues that have batches, from the one that was submitted to last. */
 static Queue *busy_queues;
+static uint64_t advances = 1;
 
 static pthread_cond_t runner_alarm = PTHREAD_COND_INITIALIZER;
 static bool runner_started;
@@ -107,9 +109,12 @@ static bool advance(Queue *queue) {
 }
 
 static bool advance_any_due_by(uint64_t time) {
-    for (Queue *queue = busy_queues; queue; queue = queue->next_busy)
-        if (queue->first->due <= time && !is_stopped(queue) && advance(queue))
+    for (Queue *queue = busy_queues; queue; queue = queue->next_busy) {
+        if (queue->first->due <= time && !is_stopped(queue) && advance(queue)) {
+            advances++;
             return true;
+        }
+    }
     return false;
 }
 
@@ -168,6 +173,20 @@ void forget_batches(void) {
 
 /* Waits */
 
+/* For a thread that has just found its fence unreached. Returns whether it should look again at once. */
+static bool help_to_advance(void) {
+    static _Thread_local uint64_t stuck_at;
+    if (advance_any_due_by(UINT64_MAX))
+        return true;
+    /* Another thread may have reached the fence since that look, so only a second failure is proof. */
+    if (stuck_at != advances) {
+        stuck_at = advances;
+        return true;
+    }
+    end_soft_holds();
+    return false;
+}
+
 /* Intel's driver waits by reading a fence in a loop, and yields after each look. This takes the lock. */
 EXPORT int sched_yield(void) {
     if (is_polling)
@@ -175,7 +194,7 @@ EXPORT int sched_yield(void) {
     if (!__atomic_load_n(&busy_queues, __ATOMIC_RELAXED))
         return syscall(SYS_sched_yield);
     pthread_mutex_lock(&device_lock);
-    bool stuck = !advance_any_due_by(UINT64_MAX) && busy_queues;
+    bool stuck = !help_to_advance();
     pthread_mutex_unlock(&device_lock);
     if (stuck)
         usleep(IDLE_WAIT_US);
@@ -200,7 +219,7 @@ int wait_for_fence(struct drm_xe_wait_user_fence *request) {
     while (!is_reached(request)) {
         if (nanoseconds() >= deadline)
             return ETIME;
-        if (!advance_any_due_by(UINT64_MAX)) {
+        if (!help_to_advance()) {
             pthread_mutex_unlock(&device_lock);
             usleep(IDLE_WAIT_US);
             pthread_mutex_lock(&device_lock);

@@ -1,6 +1,6 @@
 /* A stand-in for Linux's `xe` driver and for the command streamers of an Xe2 GPU, preloaded into a process.
  *
- * Intel's user-space driver runs its real Linux path on it. No GPU machine code runs, and there are no caches.
+ * Intel's user-space driver runs its real Linux path on it. There are no caches, and no GPU code runs.
  *
  *   nodes.c        the render nodes: open, mmap and ioctl
  *   queries.c      what a card says of itself
@@ -60,6 +60,7 @@ extern Counts counts;
 extern pthread_mutex_t device_lock;
 
 bool is_held(const void *list);
+void end_soft_holds(void);
 uint64_t nanoseconds(void);
 uint64_t clock_ticks(void);
 void *checked(void *allocation);
