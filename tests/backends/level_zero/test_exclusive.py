@@ -16,6 +16,7 @@ from tests.backends.level_zero.support import (
     foreign_fill,
     in_child,
     on_fakes,
+    on_xe,
 )
 
 HANG_SECONDS = 20
@@ -227,3 +228,14 @@ def test_each_signal_is_appended_once_as_blocks_come_and_go(bench, fake, new_lis
 
     threads = [start(work) for work in (hold, record, hold, record)]
     assert [thread.exception(HANG_SECONDS) for thread in threads] == 4 * [None]
+
+
+@on_xe
+def test_a_borrowed_list_is_waited_for_when_events_are_reused(bench, xe):
+    """Before release 26.31, a reset leaves an event that an in-order list signalled set for other lists."""
+    stream, address = borrowed_list(bench), bench.allocate(Kind.HOST, 1)
+    for byte in (b"a", b"b", b"c"):
+        with xe.hold(stream, until_needed=True):
+            foreign_fill(stream, address, byte)
+            assert bench.driver.synchronize(stream, None)
+            assert ctypes.string_at(address, 1) == byte
