@@ -58,11 +58,11 @@ class Events:
         self._released: deque[int] = deque()
         self._idle: deque[int] = deque()
 
-    def take(self, watchdog: Watchdog) -> int:
+    def take(self, watchdog: Watchdog, *, new: bool = False) -> int:
         """An unsignalled event. The caller must have a list signal it, or else call `put_back`."""
         self._recycle(self._released, _POLLS_PER_TAKE)
         try:
-            event = self._idle.pop()
+            event = self._create() if new else self._idle.pop()
         except IndexError:
             event = self._create()
         self._watchdogs[event] = watchdog

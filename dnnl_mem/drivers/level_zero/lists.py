@@ -135,7 +135,8 @@ class CommandList:
     def signal(self, awaited: int | None) -> int:
         """An event that follows the `awaited` one, or else the work so far."""
         proxy_list = None if self._owned else self._helper(self.device, copies=False)
-        event = self._events.take(self.device.watchdog)
+        # Before release 26.31, an event that an in-order list has signalled stays set for any other kind.
+        event = self._events.take(self.device.watchdog, new=not self._owned)
         barrier = self._bind(_BARRIER, event, *_waiting_for(awaited))
         # A wait must come before whatever its caller queues next, so it cannot be postponed.
         status = self._lock.call(barrier) if awaited else self._lock.call_unless_held(barrier)
