@@ -74,13 +74,13 @@ def run(description, sections):
         for section in sections:
             if section.__name__ in (arguments.sections or names):
                 results[section.__name__] = rows = list(section(engine))
-                _print_table(section.__doc__, rows)
+                print_table(section.__doc__, rows)
                 engine.trim()
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
 
 
-def _print_table(title, rows):
+def print_table(title, rows):
     columns = list(dict.fromkeys(column for row in rows for column in row))
     print(f"\n{title}\n")
     for cells in [

@@ -20,7 +20,7 @@ from dnnl_mem.errors import (
 
 if _typing.TYPE_CHECKING:
     from dnnl_mem.checkpoint.saving import save_safetensors
-    from dnnl_mem.checkpoint.tensors import open_safetensors
+    from dnnl_mem.checkpoint.tensors import Checkpoint, FileTensor, open_safetensors
     from dnnl_mem.drivers.base import DeviceInfo, Kind, NativeHandles
     from dnnl_mem.drivers.registry import devices
     from dnnl_mem.engine import Engine
@@ -36,6 +36,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockInfo",
+    "Checkpoint",
     "DeviceInfo",
     "DeviceLostError",
     "DeviceNotFoundError",
@@ -43,6 +44,7 @@ __all__ = [
     "Engine",
     "Error",
     "Event",
+    "FileTensor",
     "InvalidArgumentError",
     "IpcHandle",
     "Kind",
@@ -67,9 +69,11 @@ __all__ = [
 # Each name's module is imported on first use, so that importing the package costs almost nothing.
 _MODULES = {
     "BlockInfo": "pool.report",
+    "Checkpoint": "checkpoint.tensors",
     "DeviceInfo": "drivers.base",
     "Engine": "engine",
     "Event": "stream",
+    "FileTensor": "checkpoint.tensors",
     "IpcHandle": "ipc.handle",
     "Kind": "drivers.base",
     "MapManager": "map_manager",

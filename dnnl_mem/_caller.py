@@ -18,11 +18,14 @@ _finalizers: set[CodeType] = set()
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Issue a warning that points at the nearest line outside the package and its context managers."""
-    # `skip_file_prefixes` would do this, but needs Python 3.12.
-    frame, level = sys._getframe(1), 2
-    while frame.f_back is not None and _is_ours(frame):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(message, category, stacklevel=_users_frame()[1])
+
+
+def warning_from_here() -> Callable[[str], None]:
+    """A function that issues a `RuntimeWarning` at the same line as `warn` would now, from any thread."""
+    frame = _users_frame()[0]
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+    return lambda message: warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
 def finalizer(function: _Function) -> _Function:
@@ -48,6 +51,15 @@ def is_within(*modules: str, skip: int = 0) -> bool:
 
 def any_thread_is_within(*modules: str) -> bool:
     return any(_leads_to(frame, modules) for frame in sys._current_frames().values())
+
+
+def _users_frame() -> tuple[FrameType, int]:
+    """The nearest frame outside the package, and its stack level as our caller counts."""
+    # `skip_file_prefixes` would do this for a warning, but needs Python 3.12.
+    frame, level = sys._getframe(2), 2
+    while frame.f_back is not None and _is_ours(frame):
+        frame, level = frame.f_back, level + 1
+    return frame, level
 
 
 def _is_ours(frame: FrameType) -> bool:

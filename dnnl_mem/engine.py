@@ -21,7 +21,7 @@ from dnnl_mem.drivers.base import DeviceInfo, Driver, Kind, NativeHandles, Uniqu
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.exchange import dlpack, frameworks
 from dnnl_mem.layout import dtypes, host
-from dnnl_mem.layout.host import HostData
+from dnnl_mem.layout.host import Array, HostData
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import MapManager
 from dnnl_mem.memory_pool import PointerInfo, Pool
@@ -316,7 +316,7 @@ class Engine(EngineHandle, Unique):
 
     def load_safetensors(
         self,
-        path: str | os.PathLike[str] | Mapping[str, FileTensor],
+        path: str | os.PathLike[str] | Mapping[str, FileTensor | Array],
         *,
         kind: str = "device",
         pool: Pool | None = None,
@@ -324,7 +324,7 @@ class Engine(EngineHandle, Unique):
         into: Mapping[str, TensorView] | None = None,
         stream: Stream | None = None,
     ) -> dict[str, TensorView]:
-        """Load what `open_safetensors` opens, or any mapping of names to its tensors. Blocks until done.
+        """Load what `open_safetensors` opens, or any mapping of names to its tensors and arrays. Blocks.
 
         Each tensor is an allocation of the caller's, made on `stream` and tagged with its name. With `into`,
         only those names are read, into those views, after the work on them and on `stream`.

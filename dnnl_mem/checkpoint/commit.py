@@ -12,6 +12,7 @@ Invariants:
 - Until the first rename, a failure only discards temporary files. After it, a failure is followed by
   `_finish`, which may be repeated from any point.
 - A name is replaced or removed, and never written through: it may be a link into a cache, or be open.
+- A save is dropped if a later call of this process has saved to its path, since that would have replaced it.
 - Whoever changes a folder's `model` checkpoint holds the folder's lock, and only during the commit.
 - While a save leaves both `model.safetensors` and shards in the folder, that file is the checkpoint. Our
   loader can tell: either the shards have temporary names, or they and their index are older than it.
@@ -21,6 +22,7 @@ Invariants:
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -28,7 +30,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
+from dnnl_mem import _os
 from dnnl_mem._interrupts import to_the_end
 from dnnl_mem.checkpoint import locking
 from dnnl_mem.checkpoint.access import Access
@@ -55,27 +59,54 @@ _Interim = Callable[[list[str]], NewFile]
 """Gives the index of shards that have these names."""
 
 
-def save_file(path: Path, file: NewFile) -> None:
-    # The working directory, or a link such as `latest`, may change meanwhile.
-    _Commit(Path(os.path.realpath(path.parent)) / path.name, [], []).run([file])
+class _Turns:
+    """The order of this process's saves to one checkpoint."""
+
+    def __init__(self) -> None:
+        self.lock = _os.new_lock()
+        self.calls = itertools.count(1)
+        # The latest call that has taken effect.
+        self.landed = 0
 
 
-def save_folder(path: Path, shards: list[NewFile], index: Callable[[list[str]], bytes]) -> None:
-    """`index` gives the text of an index for the shards, given the names of their files."""
-    folder, count = Path(os.path.realpath(path)), len(shards)
-    missing = [each for each in (folder, *folder.parents) if not each.exists()]
-    if count == 1:
-        _Commit(folder / SINGLE, [], missing).run(shards)
-        return
-    names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-    commit = _Commit(folder / INDEX, [folder / name for name in names], missing)
-    commit.run([_text(index(names)), *shards], lambda temps: _text(index(temps)))
+_turns: WeakValueDictionary[Path, _Turns] = WeakValueDictionary()
+_finding_turns = _os.new_lock()
+
+
+class Destination:
+    """Where a save goes, and its place among the saves to there. Both are fixed when it is called."""
+
+    def __init__(self, path: Path, is_folder: bool) -> None:
+        # The working directory, or a link such as `latest`, may change meanwhile.
+        self._folder = Path(os.path.realpath(path if is_folder else path.parent))
+        self._file = self._folder / (SINGLE if is_folder else path.name)
+        self._is_folder = is_folder
+        with _finding_turns:
+            self.turns = _turns.setdefault(self._file, _Turns())
+        self.call = next(self.turns.calls)
+
+    def save(self, shards: list[NewFile], index: Callable[[list[str]], bytes]) -> None:
+        """`index` gives the text of an index for several shards, given the names of their files."""
+        folder, count = self._folder, len(shards)
+        missing = [each for each in (folder, *folder.parents) if self._is_folder and not each.exists()]
+        if count == 1:
+            _Commit(self, self._file, [], missing).run(shards)
+            return
+        names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        commit = _Commit(self, folder / INDEX, [folder / name for name in names], missing)
+        commit.run([_text(index(names)), *shards], lambda temps: _text(index(temps)))
+
+    def is_superseded(self) -> bool:
+        return self.turns.landed > self.call
 
 
 class _Commit:
     """Temporary file 0 becomes the target. After an index come the shards, the interim index, any copies."""
 
-    def __init__(self, target: Path, shards: list[Path], missing_folders: list[Path]) -> None:
+    def __init__(
+        self, destination: Destination, target: Path, shards: list[Path], missing_folders: list[Path]
+    ) -> None:
+        self._destination = destination
         self._target = target
         self._shards = shards
         self._paths = [target, *shards]
@@ -93,6 +124,8 @@ class _Commit:
         self._deciding: Path | None = None
 
     def run(self, files: list[NewFile], interim: _Interim | None = None) -> None:
+        if self._destination.is_superseded():
+            return
         try:
             self._prepare()
             accesses = self._accesses()
@@ -131,6 +164,7 @@ class _Commit:
             self._temps.add(path, None, *file)
         sync(self._descriptor)
         self._kept = self._paths
+        self._destination.turns.landed = self._destination.call
         self._temps.close(self._kept)
 
     def _write(
@@ -146,14 +180,18 @@ class _Commit:
         self._copy_shards(lambda: None)
 
     def _commit(self, check: Callable[[], None]) -> None:
-        try:
-            self._decide(check)
-            self._finish()
-            self._deciding = None
-            self._temps.close(())
-        except BaseException:
-            to_the_end(self._recover)
-            raise
+        destination = self._destination
+        with destination.turns.lock:
+            try:
+                if not destination.is_superseded():
+                    self._decide(check)
+                    destination.turns.landed = destination.call
+                    self._finish()
+                    self._deciding = None
+                self._temps.close(())
+            except BaseException:
+                to_the_end(self._recover)
+                raise
 
     def _decide(self, check: Callable[[], None]) -> None:
         temps = self._temps

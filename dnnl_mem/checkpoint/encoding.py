@@ -71,9 +71,8 @@ def lay_out(tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> Layo
     return Layout(header, [(len(header) + start, tensor) for start, tensor in starts], len(header) + end)
 
 
-def index(shards: list[dict[str, Tensor]], files: list[str]) -> bytes:
-    """The index of shards that lie in these files."""
-    total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+def index(shards: list[list[str]], total: int, files: list[str]) -> bytes:
+    """The index of shards with these tensors, of `total` bytes, that lie in these files."""
     weight_map = {name: file for shard, file in zip(shards, files, strict=True) for name in shard}
     # In ASCII, because transformers reads it in the locale's encoding.
     text = (

@@ -1,9 +1,10 @@
-"""Reading file tensors into new memory or into views.
+"""Reading file tensors and arrays into new memory or into views.
 
 Invariants:
 
 - Every refusal, that of a file which has already changed too, comes before anything moves.
 - Each file's tensors are read in the order of their offsets, whatever the order of their names.
+- An array is read as it was before the call, even where it is among the views.
 - An exception's traceback keeps no new memory: only lists that are cleared refer to it.
 """
 
@@ -11,33 +12,39 @@ from __future__ import annotations
 
 import contextlib
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from dnnl_mem.checkpoint import ties
 from dnnl_mem.checkpoint.faults import show
-from dnnl_mem.checkpoint.source import Source, check_files
+from dnnl_mem.checkpoint.source import ArraySource, Source, check_files
 from dnnl_mem.checkpoint.tensors import FileTensor, open_safetensors
 from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Direction
 from dnnl_mem.errors import InvalidArgumentError
-from dnnl_mem.layout import dtypes
+from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.geometry import Shape
+from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
+from dnnl_mem.pool.pools import reclaiming
 from dnnl_mem.runtime import access
 from dnnl_mem.runtime.queue import Queue
 from dnnl_mem.transfer.cutter import cut
-from dnnl_mem.transfer.ends import end_of
-from dnnl_mem.transfer.scheduler import running_total
+from dnnl_mem.transfer.ends import end_of, host_array
+from dnnl_mem.transfer.scheduler import SMALLEST_BUFFER, running_total
 
 _View = TypeVar("_View", bound=Operand)
-_Tensors = str | os.PathLike[str] | Mapping[str, FileTensor]
+_Tensors = str | os.PathLike[str] | Mapping[str, FileTensor | Array]
 _Progress = Callable[[int, int], object] | None
-_Pass = tuple[Collection[Source], Collection[Region]]
+_Source = Source | ArraySource
+_Pass = tuple[Collection[_Source], Collection[Region]]
 
 
 def load(
@@ -54,7 +61,7 @@ def load(
 
     def allocate() -> None:
         for name, tensor in tensors.items():
-            views[name] = empty(name, tensor.nbytes, tensor.dtype, tensor.shape)
+            views[name] = empty(name, tensor.nbytes, dtypes.native(tensor.dtype), tensor.shape)
             regions.append(views[name]._region)
 
     try:
@@ -93,7 +100,8 @@ def load_into(
             for name, tensor in tensors.items()
         ]
         passes = [
-            ([part.source for part in each], [part.region for part in each]) for each in ties.reconcile(parts)
+            ([part.source for part in each], [part.region for part in each])
+            for each in ties.reconcile(_apart(parts))
         ]
         check_files(tensors.values())
         _move(core, queue, [part.region for part in parts], passes, progress)
@@ -103,39 +111,59 @@ def load_into(
 
 def _opened(
     path: _Tensors, progress: _Progress
-) -> contextlib.AbstractContextManager[Mapping[str, FileTensor]]:
+) -> contextlib.AbstractContextManager[Mapping[str, FileTensor | Array]]:
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
     if isinstance(path, Mapping):
         return contextlib.nullcontext(path)
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(
-            f"path must be a path or a mapping of names to file tensors, not {type(path).__name__}"
+            f"path must be a path or a mapping of names to file tensors or arrays, not {type(path).__name__}"
         )
     return open_safetensors(path)
 
 
-def _in_file_order(found: Mapping[str, FileTensor], names: Iterable[str]) -> dict[str, Source]:
+def _in_file_order(found: Mapping[str, FileTensor | Array], names: Iterable[str]) -> dict[str, _Source]:
     files: dict[object, int] = {}
 
-    def position(item: tuple[str, Source]) -> tuple[int, int]:
+    def position(item: tuple[str, _Source]) -> tuple[int, int]:
         return files.setdefault(item[1].reader, len(files)), item[1].address
 
     return dict(sorted(((name, _source(found, name)) for name in names), key=position))
 
 
-def _source(tensors: Mapping[str, FileTensor], name: str) -> Source:
+def _source(tensors: Mapping[str, FileTensor | Array], name: str) -> _Source:
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
-    if not isinstance(tensor := tensors[name], FileTensor):
+    if isinstance(tensor := tensors[name], FileTensor):
+        return tensor._source
+    if not isinstance(tensor, np.ndarray):
         raise TypeError(
-            f"{show(name)} must be a tensor from open_safetensors, not {type(tensor).__name__}; "
-            "an array goes by upload() or stream.copy()"
+            f"{show(name)} must be a tensor from open_safetensors or a NumPy array, not "
+            f"{type(tensor).__name__}; a view goes by stream.copy()"
         )
-    return tensor._source
+    if tensor.itemsize > SMALLEST_BUFFER:
+        raise InvalidArgumentError(f"the elements of {show(name)} are too large to load; upload() it")
+    return ArraySource(host.as_array(tensor, show(name))[0])
 
 
-def _destination(core: Core, name: str, view: object, tensor: Source) -> Region:
+def _apart(parts: list[ties.Part]) -> list[ties.Part]:
+    """The same, with a copy in place of each array that the load may write to."""
+    extents = sorted(part.region.extent() for part in parts if part.region.lease.origin.host_accessible)
+    reaches = list(accumulate((end for _, end in extents), max))
+
+    def apart(part: ties.Part) -> ties.Part:
+        if isinstance(part.source, ArraySource):
+            low, high = np.lib.array_utils.byte_bounds(array := part.source.array)
+            if (before := bisect_left(extents, (high,))) and reaches[before - 1] > low:
+                copy = access.on_host(None, [host_array(array)], 0, None, reclaiming, array.copy)
+                return part._replace(source=ArraySource(copy))
+        return part
+
+    return list(map(apart, parts)) if extents else parts
+
+
+def _destination(core: Core, name: str, view: object, tensor: _Source) -> Region:
     if not (isinstance(view, Operand) and view._typed):
         raise TypeError(
             f"into[{show(name)}] must be a TensorView, not {type(view).__name__}; "
@@ -176,15 +204,18 @@ def _move(
             core.router.scheduler.run(
                 partial(cut, zip(ends, sources, strict=True)),
                 # The number of workers goes by the bytes that are read, which for a thin slice are far more.
-                sum(map(Source.total_cost, sources)),
+                sum(source.total_cost() for source in sources),
                 direction,
                 regions,
                 report,
-                from_disk=partial(any, map(Source.is_uncached, sources)),
-                in_order=any(map(Source.needs_order, sources)),
+                from_disk=partial(any, (source.is_uncached() for source in sources)),
+                in_order=any(source.needs_order() for source in sources),
             )
 
-    access.on_host(queue, regions, len(regions), None, read)
+    arrays = [
+        host_array(each.array) for sources, _ in passes for each in sources if isinstance(each, ArraySource)
+    ]
+    access.on_host(queue, [*regions, *arrays] if arrays else regions, len(regions), None, read)
     if not total:
         report(0)
 

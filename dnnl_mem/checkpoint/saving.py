@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from dnnl_mem import _checks
-from dnnl_mem.checkpoint import commit, encoding, writing
+from dnnl_mem.checkpoint import background, commit, encoding, snapshot, writing
+from dnnl_mem.checkpoint.encoding import Layout
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.output import Output
 from dnnl_mem.checkpoint.source import Source, check_files
@@ -33,13 +35,18 @@ def save_safetensors(
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int | None = None,
     progress: Callable[[int, int], object] | None = None,
-) -> None:
+    wait: bool = True,
+) -> Future[None] | None:
     """Save views of any engines and strides, NumPy arrays and file tensors; block until they are on disk.
 
     The save follows all work queued on their memory, which stays the caller's and must not change
     meanwhile. `path` is a file; or, with `max_shard_bytes`, a folder, written as transformers reads it.
     `progress(done, total)` gets bytes, on the calling thread. However the call ends, `path` holds the
-    earlier checkpoint or the new one, whole.
+    earlier checkpoint or the new one, whole. Of two saves to one path, the later call prevails.
+
+    With `wait=False` it blocks only until it has a snapshot in host memory, and before that if too many saves
+    are pending. It gives a future, which cannot be cancelled. The tensors may then change or go. Pending
+    saves run in order, on another thread, which also calls `progress`, and end before the process exits.
     """
     if isinstance(path, Mapping):
         raise TypeError("the path comes first: save_safetensors(path, tensors)")
@@ -50,31 +57,55 @@ def save_safetensors(
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
     limit = _checks.optional_size(max_shard_bytes, "max_shard_bytes")
+    wait = _checks.flag(wait, "wait")
     _check_target(target, limit)
+    destination = commit.Destination(Path(target), is_folder=limit is not None)
     sources = _sources(tensors)
     notes = None if metadata is None else _metadata(metadata)
     if limit is not None:
         # Version 4 of transformers refuses a file that does not name a framework.
         notes = {"format": "pt", **(notes or {})}
     shards = encoding.split(sources, limit)
+    layouts = [encoding.lay_out(shard, notes) for shard in shards]
     total = sum(source.nbytes for source in sources.values())
+    index = partial(encoding.index, [list(shard) for shard in shards], total)
+    save = partial(_save, destination, index, total, progress)
+    in_memory = [each for each in sources.values() if not isinstance(each, Source)]
+    sides = [each if isinstance(each, Region) else host_array(each) for each in in_memory]
+    if wait:
+        access.on_host(None, sides, 0, None, save, layouts)
+        return None
+    background.make_room(total)
+    work: list[Callable[[], object]] = [
+        partial(save, access.on_host(None, sides, 0, None, _snapshots, layouts))
+    ]
+    return background.start(work, total, target)
+
+
+def _snapshots(layouts: list[Layout]) -> list[Layout]:
+    images = snapshot.take([tensor for layout in layouts for _, tensor in layout.tensors])
+    return [
+        layout._replace(tensors=[(offset, images[id(tensor)]) for offset, tensor in layout.tensors])
+        for layout in layouts
+    ]
+
+
+def _save(
+    destination: commit.Destination,
+    index: Callable[[list[str]], bytes],
+    total: int,
+    progress: Callable[[int, int], object] | None,
+    layouts: list[Layout],
+) -> None:
     report = running_total(progress, total)
 
-    def write(layout: encoding.Layout, output: Output) -> None:
+    def write(layout: Layout, output: Output) -> None:
         output.write_bytes(layout.header)
         writing.write(output, layout.tensors, report)
         if not total:
             report(0)
 
-    layouts = [encoding.lay_out(shard, notes) for shard in shards]
-    files = [commit.NewFile(layout.nbytes, partial(write, layout)) for layout in layouts]
-    if limit is None:
-        save = partial(commit.save_file, Path(target), files[0])
-    else:
-        save = partial(commit.save_folder, Path(target), files, partial(encoding.index, shards))
-    in_memory = [each for each in sources.values() if not isinstance(each, Source)]
-    sides = [each if isinstance(each, Region) else host_array(each) for each in in_memory]
-    access.on_host(None, sides, 0, None, save)
+    destination.save([commit.NewFile(layout.nbytes, partial(write, layout)) for layout in layouts], index)
 
 
 def _check_target(target: str, limit: int | None) -> None:

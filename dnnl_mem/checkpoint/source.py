@@ -1,4 +1,4 @@
-"""A tensor's elements in a file, as the end from which a transfer reads.
+"""A tensor's elements in a file or an array, as the end from which a transfer reads.
 
 Invariants:
 
@@ -16,10 +16,10 @@ from functools import partial
 from dnnl_mem.checkpoint import runs
 from dnnl_mem.checkpoint.page_cache import SECTOR
 from dnnl_mem.checkpoint.reader import Reader
-from dnnl_mem.layout import walks
+from dnnl_mem.layout import dtypes, walks
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, in_memory_order, is_packed, reach
-from dnnl_mem.layout.host import Array, address_of, keeping_packing, move
+from dnnl_mem.layout.host import Array, address_of, array_at, keeping_packing, move
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.transfer.cutter import cut
 from dnnl_mem.transfer.ends import Box, End, Half, HostEnd, Image, to_image
@@ -139,6 +139,50 @@ class Source(End):
 
     def _is_uncached(self, offset: int, nbytes: int) -> bool:
         return self.nbytes >= _SMALLEST_DIRECT and self.reader.is_uncached(offset, nbytes)
+
+
+class ArraySource(HostEnd):
+    """An array, with the calls of a `Source`. It fills host memory, of native byte order, in one copy."""
+
+    reads_in_place = True
+    reader = None
+
+    def __init__(self, array: Array) -> None:
+        strides = None if array.flags.c_contiguous else array.strides
+        super().__init__(address_of(array), array.dtype, array.shape, strides)
+        self.array = array
+
+    def like(self, part: Array) -> ArraySource:
+        return ArraySource(array_at(address_of(part), self.dtype, part.shape, part.strides, self.array))
+
+    def read(self, dtype: DType) -> Array:
+        array = new_array(self.shape, dtypes.native(self.dtype))
+        array[...] = self.array
+        return array.view(dtype)
+
+    def total_cost(self) -> int:
+        return self.nbytes
+
+    def is_uncached(self) -> bool:
+        return False
+
+    def needs_order(self) -> bool:
+        return False
+
+    def cut_bytes(self, limit: int, filling: bool, into: int | None) -> Iterator[tuple[int, int, int, Half]]:
+        for address, nbytes, shift, half in super().cut_bytes(limit, filling, into):
+            if into is not None:
+                half = partial(_move_past_buffer, into + address - self.address, address, nbytes)
+            yield address, nbytes, shift, half
+
+    def fill_in_place(self, box: Box, target: Box, image: Image) -> Half:
+        placed = image._replace(shift=0, strides=target.strides, dtype=dtypes.native(self.dtype))
+        fill = self.fill(box, placed)
+        return lambda _: fill(target.address)
+
+
+def _move_past_buffer(dst: int, src: int, nbytes: int, buffer: int) -> None:
+    move(dst, src, nbytes)
 
 
 def check_files(tensors: Iterable[object]) -> None:

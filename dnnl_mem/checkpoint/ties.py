@@ -1,6 +1,6 @@
 """Views of one load that share memory, as tied weights do. Their tensors must agree on every shared byte.
 
-The tensors are compared in their files, a piece at a time, so nothing has moved when they are refused.
+The tensors are compared where they lie, a piece at a time, so nothing has moved when they are refused.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dnnl_mem.checkpoint.faults import show
-from dnnl_mem.checkpoint.source import Source
+from dnnl_mem.checkpoint.source import ArraySource, Source, check_files
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import host, walks
 from dnnl_mem.layout.geometry import in_memory_order, opaque
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     """A tensor, or a piece of one, and where it goes."""
 
     name: str
-    source: Source
+    source: Source | ArraySource
     region: Region
 
     def origin(self) -> object:
@@ -63,8 +63,7 @@ def _require_agreement(first: Part, second: Part) -> None:
     if all(_agree(*pair) for pair in _overlapping([*_pieces(first), *_pieces(second)])):
         return
     # If a file has changed, that is the likelier cause of the difference, so report it first.
-    for part in (first, second):
-        part.source.reader.check_unchanged()
+    check_files([first.source, second.source])
     raise InvalidArgumentError(
         f"cannot load both {show(first.name)} and {show(second.name)}: their views share memory, but the "
         "checkpoint gives them different values; untie them, or leave one out of `into`"

@@ -48,6 +48,11 @@ class Core:
         """For the copies of `after=`, which must not stand behind anyone's later work."""
         return self.queues.create(Priority.HIGH)
 
+    @cached_property
+    def snapshot_pool(self) -> PoolState:
+        """For background saves, whose large blocks no other allocation should cut into."""
+        return self.pools.create(Settings(), "snapshot pool")
+
     def queue_for(self, lease: Lease) -> Queue:
         """The queue that the lease was allocated on, if that can still be used."""
         home = lease.origin.home

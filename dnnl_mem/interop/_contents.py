@@ -107,7 +107,7 @@ def saved_tensors(modules: Collection[torch.nn.Module]) -> list[torch.Tensor]:
         if tensor is not None
         and name not in module._non_persistent_buffers_set
         and has_bytes(tensor)
-        and _is_dense(tensor)
+        and is_dense(tensor)
     ]
 
 
@@ -120,7 +120,7 @@ def _chooses_what_to_save(module: torch.nn.Module) -> bool:
     return any(value and value is not getattr(torch.nn.Module, name, None) for name, value in own.items())
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     reach = 1
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and step != reach:

@@ -20,17 +20,20 @@ import inspect
 from collections.abc import Iterable
 from typing import NoReturn
 
+import numpy as np
 import torch
 
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
 from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Range, Source, overlap_groups, pack, subtract
+from dnnl_mem.interop._tensors import bytes_in, outside_compilation, synchronize, view_like
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
 _MOVES = ("to", "cuda", "cpu")
 
 
+@outside_compilation
 def flatten_module(
     module: torch.nn.Module,
     engine: dm.Engine,
@@ -42,17 +45,14 @@ def flatten_module(
     """Move a module's parameters and buffers into one new storage; return it, and a view for each name.
 
     Tensors keep their identity, class, strides and values. Those that shared memory still do, as do plain
-    tensor attributes that alias them. They keep the storage alive. The copies run on torch's current stream,
-    and the call blocks until they have ended. What `state_dict()` lacks survives the pool's
+    tensor attributes that alias them. They keep the storage alive. The copies follow the work on torch's
+    current stream, and the call blocks until they have ended. What `state_dict()` lacks survives the pool's
     `sleep(keep=False)`.
 
     A tensor that is not dense, or has no data, raises `InvalidArgumentError`. So does a change of device that
     a tensor or a module has code of its own for: call `module.to` first. Memory that torch cannot use raises
     `UnsupportedError`. On any failure the module is unchanged.
     """
-    if torch.compiler.is_dynamo_compiling():
-        eager = torch.compiler.disable(flatten_module)
-        return eager(module, engine, kind, pool=pool, shareable=shareable)  # type: ignore[no-any-return]
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a Module, not {type(module).__name__}")
     if not isinstance(engine, dm.Engine):
@@ -85,7 +85,7 @@ def flatten_module(
         engine.service_stream.fill(storage, 0)
         target = _as_torch_storage(storage, cuda)
         _check_change_of_device(module, tensors, target.device)
-        _copy(list(data.values()), sources, arrangement, target)
+        _copy(list(data.values()), sources, arrangement, storage, target)
 
         parts = {key: target[part] for key, part in arrangement.storages.items()}
         offsets, replacements = {}, {}
@@ -94,7 +94,7 @@ def flatten_module(
             offsets[id(tensor)] = offset
             replacements[tensor] = _over(parts[key], offset - arrangement.storages[key].start, tensor)
         views = {
-            name: _view(storage, offsets.get(id(tensor), 0), tensor)
+            name: view_like(tensor, storage, offsets.get(id(tensor), 0))
             for name, tensor in named.items()
             if id(tensor) not in growing
         }
@@ -102,9 +102,8 @@ def flatten_module(
         for tensor in [*tensors.values(), *gradients]:
             if tensor not in replacements:
                 replacements[tensor] = _on_device(target.device, tensor)
-        if target.device.type != "cpu":
-            # The old memory may belong to other streams, which reuse it as soon as it is dropped.
-            torch.get_device_module(target.device).current_stream(target.device).synchronize()
+        # The old memory may belong to other streams, which reuse it as soon as it is dropped.
+        synchronize(target.device)
         _rebind(replacements)
     return storage, views
 
@@ -116,7 +115,7 @@ def _check(name: str, tensor: torch.Tensor, null: dm.MemoryStorage) -> None:
         )
     _check_values_are_bytes(name, tensor)
     try:
-        null.view(_dtype_name(tensor))
+        null.view(tensor.dtype)
     except dm.InvalidArgumentError as error:
         raise dm.InvalidArgumentError(f"{name} cannot be flattened: {error}") from None
 
@@ -182,10 +181,6 @@ def _unsaved(
         [(at, at + source.extent.nbytes) for source, at in placed if id(tensors[source.name]) in saved],
     )
     return [(address + start, address + end) for start, end in offsets]
-
-
-def _dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _aliases(module: torch.nn.Module, named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -276,13 +271,25 @@ def _as_torch_storage(storage: dm.MemoryStorage, cuda: torch.device | None) -> t
 
 
 def _copy(
-    tensors: list[torch.Tensor], sources: list[Source], arrangement: Arrangement, target: torch.UntypedStorage
+    tensors: list[torch.Tensor],
+    sources: list[Source],
+    arrangement: Arrangement,
+    storage: dm.MemoryStorage,
+    target: torch.UntypedStorage,
 ) -> None:
     """Copy bytes, not elements: the old ones may be misaligned, or of a type that torch cannot copy."""
-    for index, extent, offset in arrangement.moves:
-        start = extent.start - sources[index].storage.start
-        old = tensors[index].untyped_storage()[start : start + extent.nbytes]
-        target[offset : offset + extent.nbytes].copy_(old)
+    arrays, views = {}, {}
+    for number, (index, extent, offset) in enumerate(arrangement.moves):
+        old = bytes_in(tensors[index].untyped_storage(), extent.start, extent.nbytes)
+        if old.device.type == "cpu":
+            name = f"{sources[index].name} ({number})"
+            arrays[name], views[name] = (
+                np.from_dlpack(old),
+                storage.view("u1", (extent.nbytes,), offset=offset),
+            )
+        else:
+            bytes_in(target, target.data_ptr() + offset, extent.nbytes).copy_(old)
+    storage.engine.load_safetensors(arrays, into=views)
 
 
 def _over(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> torch.Tensor:
@@ -295,11 +302,6 @@ def _over(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> tor
 def _on_device(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(tensor.is_inference()):
         return tensor.data.to(device)
-
-
-def _view(storage: dm.MemoryStorage, offset: int, tensor: torch.Tensor) -> dm.TensorView:
-    strides = tuple(step * tensor.itemsize for step in tensor.stride())
-    return storage.view(_dtype_name(tensor), tuple(tensor.shape), strides=strides, offset=offset)
 
 
 def _rebind(replacements: dict[torch.Tensor, torch.Tensor]) -> None:

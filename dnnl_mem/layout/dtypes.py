@@ -76,7 +76,13 @@ def resolve(spec: Any) -> DType:
         return dtype
     if spec is None:
         raise TypeError("dtype must be a NumPy dtype or a name such as 'float32', not None")
+    if is_torchs(spec):
+        return resolve(str(spec).removeprefix("torch."))
     return checked(np.dtype(spec))
+
+
+def is_torchs(spec: object) -> bool:
+    return type(spec).__name__ == "dtype" and type(spec).__module__ == "torch"
 
 
 def checked(dtype: DType) -> DType:

@@ -125,10 +125,15 @@ def as_array(data: object, name: str) -> tuple[Array, bool]:
     return array, typed
 
 
-def converted(data: object) -> Array:
-    """Anything that NumPy can make an array of."""
+def converted(data: Any) -> Array:
+    """Anything that NumPy can make an array of, and a torch tensor of a narrow float."""
     try:
-        return np.asanyarray(data)
+        if dtypes.is_torchs(theirs := getattr(data, "dtype", None)):
+            if (name := str(theirs).removeprefix("torch.")) in dtypes.NARROW_FLOATS:
+                bits = getattr(sys.modules["torch"], f"int{8 * dtypes.NARROW_FLOATS[name]}")
+                data = np.asarray(data.view(bits)).view(dtypes.resolve(name))
+        array: Array = np.asanyarray(data)
+        return array
     except (TypeError, RuntimeError) as error:
         if not hasattr(data, "__dlpack__"):
             raise

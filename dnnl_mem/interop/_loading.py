@@ -1,0 +1,226 @@
+"""Loading a checkpoint into a torch module's live parameters and buffers.
+
+Invariants:
+
+- Every refusal comes before anything moves.
+- A tensor's bytes are written where they lie. It is never rebound, so graphs, optimizers and views stay good.
+- What needs no cast and comes from a file or the host moves in one transfer for each device. torch copies the
+  rest, after that transfer has waited for all work on it.
+- A source is read as it was before the call, even where it is the module's own memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+import dnnl_mem as dm
+from dnnl_mem.interop._casting import Load, agree, load_and_cast
+from dnnl_mem.interop._contents import no_modes, source_of
+from dnnl_mem.interop._matching import IncompatibleKeys, match
+from dnnl_mem.interop._packing import Extent, overlap_groups
+from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation, synchronize
+
+
+@outside_compilation
+def load_module(
+    module: torch.nn.Module,
+    engine: dm.Engine,
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    strict: bool = True,
+    progress: Callable[[int, int], object] | None = None,
+) -> IncompatibleKeys:
+    """Do `load_state_dict` into the module's parameters and persistent buffers, wherever they lie.
+
+    `source` is what `open_safetensors` opens, or a mapping of names to file tensors, views, arrays or torch
+    tensors. No address changes. Floats are cast, through at most 256 MiB of scratch memory. A tied weight may
+    come under any of its names. The load follows all work on the memory and on torch's current stream, and
+    blocks until it has ended. `progress(done, total)` gets the source's bytes, on the calling thread.
+
+    It gives the names that are missing and those that are unexpected; unless `strict` is false, either kind
+    raises `InvalidArgumentError`. So do another shape, tied weights that differ, and a source of which no
+    name matches, all before anything moves. If a file fails half-way, the module is left partly written.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a Module, not {type(module).__name__}")
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r:.80}")
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be callable, not {type(progress).__name__}")
+    with Importer(engine) as importer, _opened(source) as tensors:
+        targets, left_over = match(module, list(tensors), strict)
+        with no_modes():
+            loads = _distinct(
+                [_load(name, tensors[name], target, importer) for name, target in targets.items()]
+            )
+            loads = _apart([load for load in loads if load.nbytes], importer)
+            # A backward pass that has saved the old values now raises, as it does after `load_state_dict`.
+            for target in (each for each in targets.values() if not each.is_inference()):
+                torch.autograd.graph.increment_version(target)
+            _move(loads, importer, _Tally(progress, sum(load.nbytes for load in loads)))
+    return left_over
+
+
+def _opened(source: object) -> contextlib.AbstractContextManager[Mapping[str, Any]]:
+    if isinstance(source, Mapping):
+        return contextlib.nullcontext(source)
+    if not isinstance(source, str | os.PathLike):
+        advice = "; give its state_dict()" if isinstance(source, torch.nn.Module) else ""
+        raise TypeError(
+            f"source must be a path or a mapping of names to tensors, not {type(source).__name__}{advice}"
+        )
+    return dm.open_safetensors(source)
+
+
+def _load(name: str, source: Any, target: torch.Tensor, importer: Importer) -> Load:
+    check_plain(name, target, "load the module with load_state_dict")
+    repeats = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
+    if target.is_conj() or target.is_neg() or (repeats and target.numel()):
+        raise dm.InvalidArgumentError(
+            f"{name!r} is expanded, or lazily conjugated or negated; clone it first"
+        )
+    if isinstance(source, dm.TensorView):
+        source = _from_view(source)
+    if isinstance(source, np.generic):
+        source = np.asarray(source)
+    if isinstance(source, dm.FileTensor | np.ndarray):
+        dtype = _torch_dtype(name, source, target.dtype, importer)
+    else:
+        check_plain(name, source, "give a file tensor, a view, an array or a plain torch tensor")
+        source, dtype = source.detach().resolve_conj().resolve_neg(), source.dtype
+    if tuple(source.shape) != tuple(target.shape):
+        raise dm.InvalidArgumentError(
+            f"{name!r} has shape {tuple(source.shape)} in the source, but {tuple(target.shape)} in the "
+            "module; build that from this checkpoint's configuration"
+        )
+    if dtype != target.dtype and not (dtype.is_floating_point and target.is_floating_point()):
+        raise dm.InvalidArgumentError(
+            f"{name!r} is {dtype} in the source, but {target.dtype} in the module, and only floats are cast; "
+            "convert it first"
+        )
+    # Unlike the target, this alias may be written to in or out of inference mode.
+    alias = torch.empty(0, dtype=target.dtype, device=target.device)
+    alias.set_(target.untyped_storage(), target.storage_offset(), target.shape, target.stride())
+    return Load(name, source, dtype, alias)
+
+
+def _from_view(view: dm.TensorView) -> object:
+    if not view.storage.is_host_accessible:
+        with contextlib.suppress(BufferError, ImportError, RuntimeError):
+            return torch.from_dlpack(view)
+    return view.download()
+
+
+def _torch_dtype(name: str, source: Any, likely: torch.dtype, importer: Importer) -> torch.dtype:
+    """Without `ml_dtypes`, only its metadata tells a narrow float from an unsigned integer."""
+    ours = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
+    for dtype in (likely, *(each for each in vars(torch).values() if isinstance(each, torch.dtype))):
+        with contextlib.suppress(dm.InvalidArgumentError):
+            if (found := importer.dtype(name, dtype)) == ours and found.metadata == ours.metadata:
+                return dtype
+    raise dm.InvalidArgumentError(f"{name!r} has {source.dtype}, which torch lacks; convert it first")
+
+
+def _distinct(loads: list[Load]) -> list[Load]:
+    """One load for each tensor. Raises if the names of a tied one have different values."""
+    firsts: dict[object, Load] = {}
+    for load in loads:
+        first = firsts.setdefault(_layout(load.target), load)
+        same = first.source is load.source or (
+            isinstance(first.source, torch.Tensor)
+            and isinstance(load.source, torch.Tensor)
+            and _layout(first.source) == _layout(load.source)
+        )
+        if not (same or agree(first, load)):
+            raise dm.InvalidArgumentError(
+                f"{first.name!r} and {load.name!r} are tied in the module, but have different values in the "
+                "source; untie them, or leave one out"
+            )
+    return list(firsts.values())
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _apart(loads: list[Load], importer: Importer) -> list[Load]:
+    """Leave out what is in place already, copy what would be overwritten, and take host tensors as arrays."""
+    loads = [
+        load
+        for load in loads
+        if not (isinstance(load.source, torch.Tensor) and _layout(load.source) == _layout(load.target))
+    ]
+    extents = {~at: _extent(load.target) for at, load in enumerate(loads)}
+    extents |= {
+        at: _extent(load.source)
+        for at, load in enumerate(loads)
+        if not isinstance(load.source, dm.FileTensor)
+    }
+    overwritten = {at for group in overlap_groups(extents) if min(group) < 0 for at in group}
+    apart = []
+    for at, load in enumerate(loads):
+        source = load.source
+        if isinstance(source, torch.Tensor) and source.device.type == "cpu":
+            source = importer.array(load.name, source)
+        if at in overwritten:
+            source = source.clone() if isinstance(source, torch.Tensor) else source.copy()
+        apart.append(load._replace(source=source))
+    return apart
+
+
+def _extent(tensor: Any) -> Extent:
+    if isinstance(tensor, torch.Tensor):
+        return source_of("", tensor).extent
+    return Extent("cpu", *np.lib.array_utils.byte_bounds(tensor))
+
+
+def _move(loads: list[Load], importer: Importer, tally: _Tally) -> None:
+    views = {load.name: importer.view(load.name, load.target) for load in loads}
+    by_torch = [load for load in loads if isinstance(load.source, torch.Tensor)]
+    stored = [load for load in loads if not isinstance(load.source, torch.Tensor)]
+    cast = [load for load in stored if load.dtype != load.target.dtype]
+    sources = {load.name: load.source for load in stored}
+    for load in (*by_torch, *cast):
+        view = views[load.name]
+        # A write by torch conflicts with no map, so have one of ours show whether any is in the way.
+        if view.storage.engine.map_manager.mappings():
+            view.map().unmap()
+        # An empty part of it joins the transfer, which then waits for the work on it.
+        views[load.name] = view[None][:0]
+        sources[load.name] = np.empty((0, *view.shape), view.dtype)
+        if isinstance(load.source, dm.FileTensor):
+            # This raises now if the file has been closed or changed.
+            np.asarray(load.source[None][:0])
+    for engine in dict.fromkeys(view.storage.engine for view in views.values()):
+        into = {name: view for name, view in views.items() if view.storage.engine is engine}
+        engine.load_safetensors(sources, into=into, progress=tally.follower())
+    for device in dict.fromkeys(load.target.device for load in cast):
+        load_and_cast([load for load in cast if load.target.device == device], importer, tally.add)
+    for load in by_torch:
+        load.target.copy_(load.source)
+        tally.add(load.nbytes)
+    for device in dict.fromkeys(load.target.device for load in by_torch):
+        synchronize(device)
+
+
+class _Tally:
+    """Adds up the bytes of several transfers for the user's `progress`."""
+
+    def __init__(self, progress: Callable[[int, int], object] | None, total: int) -> None:
+        self._progress, self._done, self._total = progress, 0, total
+
+    def add(self, nbytes: int) -> None:
+        self._done += nbytes
+        if self._progress is not None and nbytes:
+            self._progress(self._done, self._total)
+
+    def follower(self) -> Callable[[int, int], None]:
+        """The `progress` of the next transfer."""
+        before = self._done
+        return lambda done, _: self.add(before + done - self._done)

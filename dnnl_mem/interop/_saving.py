@@ -1,0 +1,81 @@
+"""Saving a torch module's state, or any tensors of torch's."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+import dnnl_mem as dm
+from dnnl_mem.interop._contents import no_modes, source_of
+from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation
+
+_REMEDY = "save a mapping that leaves it out, or has plain tensors in its place"
+
+
+@outside_compilation
+def save_module(
+    module: torch.nn.Module | Mapping[str, torch.Tensor],
+    engine: dm.Engine,
+    path: str | os.PathLike[str],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    wait: bool = True,
+) -> Future[None] | None:
+    """Do `save_safetensors` of a module's `state_dict()`, or of a mapping of names to torch tensors.
+
+    The tensors may lie anywhere, and stay torch's. The save follows the work on torch's current stream. It
+    blocks until they are on disk; or, with `wait=False`, until they are in host memory, and gives a future.
+    A module's tied weights are written once, under the name that transformers looks for. What is not a plain
+    dense tensor raises `InvalidArgumentError`, before anything is written.
+    """
+    if not isinstance(module, torch.nn.Module | Mapping):
+        raise TypeError(
+            f"module must be a Module or a mapping of names to tensors, not {type(module).__name__}"
+        )
+    with Importer(engine) as importer:
+        state = dict(module.state_dict() if isinstance(module, torch.nn.Module) else module)
+        with no_modes():
+            for name, tensor in state.items():
+                check_plain(name, tensor, _REMEDY)
+            if isinstance(module, torch.nn.Module):
+                state = _without_ties(module, state)
+            views = {
+                name: importer.view(name, each.resolve_conj().resolve_neg()) for name, each in state.items()
+            }
+        # Version 4 of transformers refuses a file that does not name a framework.
+        notes: Any = {"format": "pt", **metadata} if isinstance(metadata, Mapping) else metadata
+        return dm.save_safetensors(
+            path,
+            views,
+            metadata={"format": "pt"} if metadata is None else notes,
+            max_shard_bytes=max_shard_bytes,
+            progress=progress,
+            wait=wait,
+        )
+
+
+def _without_ties(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Keep the first name of each tensor that transformers does not restore from another, else the first."""
+    names: dict[object, list[str]] = {}
+    for name, tensor in state.items():
+        same = source_of("", tensor).extent, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+        names.setdefault((*same, tensor.is_neg()) if tensor.numel() else name, []).append(name)
+    restored = [
+        re.escape(f"{prefix}." * bool(prefix)) + f"(?:.*\\.)?(?:{pattern.removeprefix('^')})"
+        for prefix, each in module.named_modules(remove_duplicate=False)
+        for pattern in inspect.getattr_static(each, "_tied_weights_keys", None) or ()
+    ]
+
+    def is_restored(name: str) -> bool:
+        return any(re.match(pattern, name) for pattern in restored)
+
+    kept = {min(tied, key=is_restored) if len(tied) > 1 else tied[0] for tied in names.values()}
+    return {name: tensor for name, tensor in state.items() if name in kept}
