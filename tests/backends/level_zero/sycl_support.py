@@ -60,11 +60,11 @@ def list_of(queue_address, library="libsycl.so.9"):
     return function(ctypes.c_void_p(queue_address), ctypes.byref(ctypes.c_int32()))
 
 
-def delay(commands, seconds=0.1):
+def delay(commands):
     """Hold a list for a moment from now, so that whatever does not wait for its work runs first."""
     hold = contextlib.ExitStack()
     hold.enter_context(Xe().hold(commands))
-    threading.Timer(seconds, hold.close).start()
+    threading.Timer(0.1, hold.close).start()
 
 
 @contextlib.contextmanager

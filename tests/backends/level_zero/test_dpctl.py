@@ -103,23 +103,31 @@ def share(engine, tensors, way):
 def test_a_download_waits_for_a_write_on_the_tensors_own_queue(engine, tensors, way):
     view, tensor = share(engine, tensors, way)
     source = tensors.asarray(-MATRIX, sycl_queue=tensor.sycl_queue)
-    # The first download after an export waits for the whole device, which would hide a missing wait.
-    view.download()
     copy_late(tensor.sycl_queue, tensor.usm_data, source.usm_data)
+    # After an export we also wait for the whole device, if the loader can. That would hide a missing wait.
+    ours = engine._open_core().frameworks.seen[tensor.sycl_queue]
+    waited = ours.backlog.completed
     assert_same(view.download(), -MATRIX)
+    assert ours.backlog.completed > waited
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_fill_comes_between_the_tensors_earlier_and_later_reads(engine, tensors, way):
+def test_a_fill_waits_for_the_tensors_earlier_read(engine, tensors, way):
     view, tensor = share(engine, tensors, way)
     earlier = tensors.asarray(-MATRIX, sycl_queue=tensor.sycl_queue)
-    view.download()
     copy_late(tensor.sycl_queue, earlier.usm_data, tensor.usm_data)
-    delay(engine.service_stream.native, 0.2)
     engine.service_stream.fill(view.storage, 0)
-    assert_same(tensors.asnumpy(tensor), 0 * MATRIX)
+    engine.service_stream.wait()
     tensor.sycl_queue.wait()
     assert_same(tensors.asnumpy(earlier), MATRIX)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_tensors_later_read_sees_a_fill(engine, tensors, way):
+    view, tensor = share(engine, tensors, way)
+    delay(engine.service_stream.native)
+    engine.service_stream.fill(view.storage, 0)
+    assert_same(tensors.asnumpy(tensor), 0 * MATRIX)
 
 
 def test_an_import_waits_for_the_producers_write(engine, tensors):

@@ -80,9 +80,29 @@ class Attached:
         self.queue, self.torchs_list = self.current.queue, list_of(self.current.sycl_queue)
         self.engine, self.service = attach(self.current)
         self.view = self.engine.upload(DATA, kind)
+        self.zeros = self.engine.upload(0 * DATA).storage
         self.service.wait()
         self.bare = usm_at(self.queue, self.view.storage.data_handle, DATA.nbytes)
         self.negated = dpnp_tensors().asarray(-DATA, sycl_queue=self.queue).usm_data
+
+    def clear(self, way):
+        """Zero the storage on the service stream, by a fill or by a copy that we append as a user would."""
+        storage = self.view.storage
+        if way == "fill":
+            self.service.fill(storage, 0)
+            return
+        append_copy = ctypes.CDLL("libze_loader.so.1").zeCommandListAppendMemoryCopy
+        arguments = (
+            self.service.native,
+            storage.data_handle,
+            self.zeros.data_handle,
+            DATA.nbytes,
+            None,
+            0,
+            None,
+        )
+        with self.service.using(storage, self.zeros):
+            assert append_copy(*map(ctypes.c_void_p, arguments)) == 0
 
     def read(self, memory):
         self.queue.wait()
@@ -129,27 +149,23 @@ def test_the_service_stream_has_a_list_of_its_own():
 
 @everywhere
 @pytest.mark.parametrize("way", ["fill", "using"])
-def test_the_service_streams_work_comes_between_torchs_earlier_and_later_work(way):
+def test_the_service_stream_waits_for_torchs_earlier_read(way):
     both = Attached()
     with both.engine:
-        storage, zeros = both.view.storage, both.engine.upload(0 * DATA).storage
-        both.service.wait()
         copy_late(both.queue, both.negated, both.bare)
-        if way == "fill":
-            delay(both.service.native, 0.2)
-            both.service.fill(storage, 0)
-        else:
-            with both.service.using(storage, zeros):
-                append_copy(both.service.native, storage, zeros)
-        assert_same(both.read(both.bare), 0 * DATA)
+        both.clear(way)
+        both.service.wait()
         assert_same(both.read(both.negated), DATA)
 
 
-def append_copy(commands, target, source):
-    """Append to a list as a user's own code does."""
-    append = ctypes.CDLL("libze_loader.so.1").zeCommandListAppendMemoryCopy
-    arguments = commands, target.data_handle, source.data_handle, source.nbytes, None, 0, None
-    assert append(*map(ctypes.c_void_p, arguments)) == 0
+@everywhere
+@pytest.mark.parametrize("way", ["fill", "using"])
+def test_torchs_later_read_sees_the_service_streams_write(way):
+    both = Attached()
+    with both.engine:
+        delay(both.service.native)
+        both.clear(way)
+        assert_same(both.read(both.bare), 0 * DATA)
 
 
 @everywhere
