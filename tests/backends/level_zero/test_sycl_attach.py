@@ -66,8 +66,9 @@ def attach(stream, device="xpu", *, built_with_xpu=True):
     torch.device = lambda name: SimpleNamespace(type=name)
     torch.accelerator.current_accelerator.return_value = "xpu"
     torch.version.xpu = "20260000" if built_with_xpu else None
-    torch.xpu.current_stream = lambda device: stream
     with pytest.MonkeyPatch.context() as patch:
+        # Modules that this imports keep the stand-in, which must not keep the stream.
+        patch.setattr(torch.xpu, "current_stream", lambda device: stream)
         patch.setitem(sys.modules, "torch", torch)
         return runpy.run_module("dnnl_mem.interop.torch")["attach"](device)
 
@@ -207,9 +208,11 @@ def test_torchs_stream_lives_as_long_as_our_memory_and_works_afterwards():
     assert_same(view.download(), DATA)
     del view
     gc.collect()
-    # Cleanup that had to wait for an event runs in a later call.
-    dm.Engine("level_zero").close()
-    gc.collect()
+    # A drop may not use torch's list. Later calls release the memory, and then hand the list back.
+    for _ in range(2):
+        with dm.Engine("level_zero") as other:
+            other.trim()
+        gc.collect()
     assert alive() is None
     assert_same(dpnp_tensors().asnumpy(dpnp_tensors().asarray(DATA, sycl_queue=queue)), DATA)
 
