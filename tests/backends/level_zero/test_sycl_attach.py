@@ -5,6 +5,7 @@ import gc
 import importlib
 import runpy
 import sys
+import time
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -208,10 +209,10 @@ def test_torchs_stream_lives_as_long_as_our_memory_and_works_afterwards():
     assert_same(view.download(), DATA)
     del view
     gc.collect()
-    # A drop may not use torch's list. Later calls release the memory, and then hand the list back.
-    for _ in range(2):
-        with dm.Engine("level_zero") as other:
-            other.trim()
+    # A drop may not use torch's list. Later calls queue events on it, and clean up once those have passed.
+    deadline = time.monotonic() + 30
+    while alive() is not None and time.monotonic() < deadline:
+        dm.Engine("level_zero").close()
         gc.collect()
     assert alive() is None
     assert_same(dpnp_tensors().asnumpy(dpnp_tensors().asarray(DATA, sycl_queue=queue)), DATA)
