@@ -54,7 +54,7 @@ def handle_of(thing):
 
 
 def list_of(queue_address, library="libsycl.so.9"):
-    """The list that takes a queue's kernels, and its copies within the device."""
+    """A list for a queue's kernels and its copies within the device. An in-order queue has just one."""
     function = ctypes.CDLL(library)["_ZNK4sycl3_V15queue9getNativeERi"]
     function.restype = ctypes.c_size_t
     return function(ctypes.c_void_p(queue_address), ctypes.byref(ctypes.c_int32()))
@@ -68,11 +68,14 @@ def delay(commands):
 
 
 @contextlib.contextmanager
-def held_back(commands):
-    """Hold a list within the block, and for a moment after it."""
-    with Xe().hold(commands):
+def held_back(*lists):
+    """Hold lists within the block, and for a moment after it."""
+    with contextlib.ExitStack() as holds:
+        for commands in lists:
+            holds.enter_context(Xe().hold(commands))
         yield
-        delay(commands)
+        for commands in lists:
+            delay(commands)
 
 
 def usm_at(queue, address, nbytes):
@@ -90,7 +93,8 @@ def usm_at(queue, address, nbytes):
 
 def copy_late(queue, target, source):
     """Queue a copy between two of dpctl's memories, which is still held back when this returns."""
-    with held_back(list_of(queue.addressof_ref())):
+    # An out-of-order queue takes turns among four lists, and names the next one each time that it is asked.
+    with held_back(*{list_of(queue.addressof_ref()) for _ in range(4)}):
         event = queue.memcpy_async(target, source, source.nbytes)
         assert event.execution_status.name != "complete"
 

@@ -3,7 +3,6 @@
 The rig runs no GPU machine code, so JAX computes nothing here. Its queued work is copies.
 """
 
-import contextlib
 import ctypes
 import gc
 import importlib
@@ -145,9 +144,7 @@ def copy_late(jax, array):
     """
     array.block_until_ready()
     queues = {array.device.get_stream_for_external_ready_events() for _ in range(4)}
-    with contextlib.ExitStack() as holds:
-        for queue in queues:
-            holds.enter_context(held_back(list_of(queue, "libsycl.so.8")))
+    with held_back(*(list_of(queue, "libsycl.so.8") for queue in queues)):
         copy = jax.device_put(jax.dlpack.from_dlpack(array), array.device, may_alias=False)
         assert not copy.is_ready()
     return copy
