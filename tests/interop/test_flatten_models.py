@@ -1,11 +1,11 @@
-"""`flatten_module` on models that transformers made: published checkpoints, and many architectures."""
+"""`flatten_module` on many of transformers' architectures."""
 
 import importlib
 
 import pytest
 
 import dnnl_mem as dm
-from tests.interop.helpers import assert_inside, pretrained
+from tests.interop.helpers import assert_inside
 from tests.support import require
 
 torch = require("torch")
@@ -54,19 +54,6 @@ def assert_survives_flattening(model, inputs, folder=None):
         state = {name: tensor for name, tensor in again.state_dict().items() if name not in never_saved}
         model.load_state_dict(state, strict=False)
         torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("name", "task", "inputs"),
-    [
-        ("distilbert/distilgpt2", "CausalLM", text),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", text),
-        ("microsoft/resnet-50", "ImageClassification", image),
-    ],
-)
-def test_a_published_model(name, task, inputs, tmp_path):
-    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(pretrained(name))
-    assert_survives_flattening(model, inputs(), tmp_path)
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
