@@ -1,4 +1,4 @@
-"""A language model's memory in a server: load, generate, sleep, wake, update in place, and save.
+"""A language model's memory in a server: move it, generate, sleep, wake, update it in place, and save it.
 
 Usage: python examples/serve_model.py [MODEL]
 
@@ -10,12 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import huggingface_hub
 import torch
 from transformers import AutoModelForCausalLM
 
 import dnnl_mem as dm
-from dnnl_mem.interop.torch import attach
+from dnnl_mem.interop.torch import attach, flatten_module, load_module, save_module
 
 # "The capital of France is" in SmolLM2's vocabulary, and as good as any tokens in another.
 PROMPT = [504, 3575, 282, 4649, 314]
@@ -29,16 +28,7 @@ def generate(model):
     return tokens[0, len(PROMPT) :].tolist()
 
 
-def model_over(weights, like):
-    """A model whose parameters are the views themselves."""
-    tensors = {name: torch.from_dlpack(view) for name, view in weights.items()}
-    with torch.device(like.device):
-        model = type(like).from_pretrained(None, config=like.config, state_dict=tensors, dtype=like.dtype)
-    addresses = {view.data_handle for view in weights.values()}
-    assert all(parameter.data_ptr() in addresses for parameter in model.parameters())
-    return model
-
-
+@torch.no_grad()
 def train(model, folder):
     """Stands for a trainer, which writes a new checkpoint."""
     torch.manual_seed(0)
@@ -47,19 +37,15 @@ def train(model, folder):
     model.save_pretrained(folder)
 
 
-@torch.no_grad()
-def main(scratch, folder="HuggingFaceTB/SmolLM2-135M-Instruct"):
-    stock = AutoModelForCausalLM.from_pretrained(folder)
-    if not Path(folder).is_dir():
-        folder = Path(huggingface_hub.hf_hub_download(folder, "config.json")).parent
+def main(scratch, name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     engine, _ = attach()
     pool = dm.Pool(engine, virtual_memory=True)
-    weights = engine.load_safetensors(folder, pool=pool)
-    device = torch.from_dlpack(next(iter(weights.values()))).device
-    model = model_over(weights, stock.to(device))
+    model = AutoModelForCausalLM.from_pretrained(name)
+    flatten_module(model, engine, pool=pool)
+    stock = AutoModelForCausalLM.from_pretrained(name).to(model.device)
     first = generate(model)
     assert first == generate(stock)
-    print(f"{engine.info.name}: loaded {pool.stats().requested // MIB} MiB, and generated {first}")
+    print(f"{engine.info.name}: moved {pool.stats().requested // MIB} MiB, and generated {first}")
 
     pool.sleep()
     asleep = pool.stats().reserved
@@ -67,18 +53,20 @@ def main(scratch, folder="HuggingFaceTB/SmolLM2-135M-Instruct"):
     assert generate(model) == first
     print(f"slept holding {asleep // MIB} MiB, woke, and generated the same")
 
-    # The old weights are not worth saving while a trainer has the device.
+    # The old weights are not worth keeping while a trainer has the device.
     pool.sleep(keep=False)
     train(stock, scratch / "trained")
     pool.wake()
-    engine.load_safetensors(scratch / "trained", into=weights)
+    # Where transformers renames or fuses weights, as Mixtral's, give from_pretrained(...).state_dict().
+    load_module(model, engine, scratch / "trained")
     second = generate(model)
     assert second == generate(stock) != first
     print(f"updated the weights in place, and generated {second}")
 
-    dm.save_safetensors(scratch / "saved", weights, max_shard_bytes=100 * MIB)
+    save_module(model, engine, scratch / "saved", max_shard_bytes=100 * MIB)
     model.config.save_pretrained(scratch / "saved")
-    assert generate(AutoModelForCausalLM.from_pretrained(scratch / "saved").to(device)) == second
+    model.generation_config.save_pretrained(scratch / "saved")
+    assert generate(AutoModelForCausalLM.from_pretrained(scratch / "saved").to(model.device)) == second
     print("saved; transformers loads the folder, and generates the same")
 
 

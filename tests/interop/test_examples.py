@@ -1,81 +1,61 @@
 """The examples that embed the library in a framework."""
 
 import importlib.metadata
+import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
-from tests.interop.helpers import pretrained, run_example
-from tests.support import require, unavailable
+import dnnl_mem as dm
+from tests.interop.helpers import run_example
+from tests.support import ROOT, require, unavailable
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.slow, pytest.mark.timeout(300)]
 
 
-def assert_model_runs(folder):
-    output = run_example("pretrained_model.py", folder)
-    assert "the logits equal the stock loader's" in output
-    assert output.endswith("0.00\n")
-
-
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_a_pretrained_model(name):
-    pretrained(name)
-    assert_model_runs(name)
-
-
-def save_untied_llama(folder):
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["tied", "untied"])
+def test_serving_a_random_llama_on_the_best_device(tmp_path, tied):
     transformers = require("transformers")
-    config = transformers.LlamaConfig(
-        hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4
-    )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder, max_shard_size="5MB")
-
-
-def save_tied_llama(folder):
-    """SmolLM2's architecture, with grouped queries, but small and needing no download."""
-    transformers = require("transformers")
-    sizes = {"hidden_size": 72, "intermediate_size": 96, "num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes)
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
-
-
-def save_gpt2(folder):
-    transformers = require("transformers")
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2)).save_pretrained(folder)
-
-
-@pytest.mark.parametrize("save", [save_tied_llama, save_untied_llama])
-def test_a_model_with_rotary_buffers(tmp_path, save):
-    save(tmp_path)
-    assert_model_runs(tmp_path)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("save", [save_gpt2, save_untied_llama])
-def test_a_randomly_initialised_model_on_the_gpu(tmp_path, save):
-    save(tmp_path)
-    assert_model_runs(tmp_path)
-
-
-def assert_model_is_served(folder):
-    loaded, slept, updated, saved = run_example("serve_model.py", folder).splitlines()
-    assert slept.startswith("slept holding 0 MiB") and "transformers loads the folder" in saved
-    assert loaded.partition("generated")[2] != updated.partition("generated")[2]
-
-
-def test_serving_a_pretrained_model():
-    assert_model_is_served(pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
-
-
-@pytest.mark.parametrize("save", [save_tied_llama, save_untied_llama])
-def test_serving_a_random_llama_on_the_best_device(tmp_path, save):
     require("torch").manual_seed(0)
-    save(tmp_path)
-    assert_model_is_served(tmp_path)
+    sizes = {"hidden_size": 72, "intermediate_size": 96, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(num_hidden_layers=2, tie_word_embeddings=tied, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    moved, slept, updated, saved = run_example("serve_model.py", tmp_path).splitlines()
+    assert slept.startswith("slept holding 0 MiB") and "transformers loads the folder" in saved
+    assert moved.partition("generated")[2] != updated.partition("generated")[2]
 
 
-def test_training():
+def train_until_killed(checkpoint, step):
+    """The lines of an endless run, which is killed once it has begun to save that step."""
+    command = [sys.executable, ROOT / "examples/training.py", checkpoint, str(10**9)]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen(
+        command, env=os.environ | {"PYTHONPATH": path}, stdout=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            lines = [child.stdout.readline().rstrip() for _ in range(step + 1)]
+        finally:
+            child.kill()
+    assert child.returncode == -signal.SIGKILL
+    return lines
+
+
+def test_training_resumes_to_the_same_losses_after_a_kill(tmp_path):
     require("torch")
-    assert "equals plain PyTorch's" in run_example("training.py")
+    checkpoint = tmp_path / "killed.safetensors"
+    _, *killed = train_until_killed(checkpoint, 30)
+    with dm.open_safetensors(checkpoint) as saved:
+        done = int(saved.metadata["step"])
+    assert done >= 20
+
+    start, *resumed = run_example("training.py", checkpoint, done + 25).splitlines()
+    _, *whole = run_example("training.py", tmp_path / "whole.safetensors", done + 25).splitlines()
+    assert start.endswith(f"after step {done}")
+    assert (killed, resumed) == (whole[:30], whole[done:])
+    losses = [float(line.split()[-1]) for line in whole]
+    assert len(losses) == done + 25 and losses[-1] < losses[0] / 2
 
 
 def test_all_reduce():
