@@ -118,14 +118,14 @@ def save_repeatedly(folder, saver):
         return dcp.async_save(state, storage_writer=writer, no_dist=True)
 
     stalls, totals = [], []
-    for _ in range(ROUNDS):
+    for _ in range(2):
         (folder / "saved").mkdir(exist_ok=True)
         stall, future = seconds(save)
         stalls.append(stall)
         totals.append(stall + seconds(future.result)[0])
         shutil.rmtree(folder / "saved")
-    first, later = {"first stall": stalls[0], "on disk": totals[0]}, min(stalls[1:])
-    return {"saver": saver, **first, "later stall": later, "later on disk": min(totals[1:])}
+    columns = ("first stall", "second stall", "first on disk", "second on disk")
+    return {"saver": saver, **dict(zip(columns, stalls + totals, strict=True))}
 
 
 def save(folder):

@@ -49,24 +49,27 @@ def has_bytes(tensor: torch.Tensor) -> bool:
     ):
         return False
     try:
-        source = source_of("", tensor)
+        storage = tensor.untyped_storage()
+        storage.data_ptr()
     except RuntimeError:  # The wrappers that torch.func passes have no storage.
         return False
-    return not tensor.numel() or source.extent.end <= source.storage.end
+    return not tensor.numel() or tensor.storage_offset() * tensor.itemsize + span(tensor) <= storage.nbytes()
 
 
 def source_of(name: str, tensor: torch.Tensor) -> Source:
     storage, device = tensor.untyped_storage(), str(tensor.device)
     base = storage.data_ptr()
     start = base + tensor.storage_offset() * tensor.itemsize
-    extent = Extent(device, start, start + _span(tensor))
+    extent = Extent(device, start, start + span(tensor))
     return Source(
         name, extent, tensor.itemsize, Extent(device, base, base + storage.nbytes()), storage._cdata
     )
 
 
-def _span(tensor: torch.Tensor) -> int:
+def span(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int((reach + 1) * tensor.itemsize) if tensor.numel() else 0
 

@@ -26,7 +26,7 @@ import torch
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
 from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Range, Source, overlap_groups, pack, subtract
-from dnnl_mem.interop._tensors import bytes_in, outside_compilation, synchronize, view_like
+from dnnl_mem.interop._tensors import bytes_in, outside_compilation, strides_of, synchronize
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
@@ -94,7 +94,9 @@ def flatten_module(
             offsets[id(tensor)] = offset
             replacements[tensor] = _over(parts[key], offset - arrangement.storages[key].start, tensor)
         views = {
-            name: view_like(tensor, storage, offsets.get(id(tensor), 0))
+            name: storage.view(
+                tensor.dtype, tensor.shape, strides=strides_of(tensor), offset=offsets.get(id(tensor), 0)
+            )
             for name, tensor in named.items()
             if id(tensor) not in growing
         }

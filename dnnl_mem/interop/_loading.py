@@ -21,10 +21,12 @@ import torch
 
 import dnnl_mem as dm
 from dnnl_mem.interop._casting import Load, agree, load_and_cast
-from dnnl_mem.interop._contents import no_modes, source_of
+from dnnl_mem.interop._contents import no_modes, source_of, span
 from dnnl_mem.interop._matching import IncompatibleKeys, match
 from dnnl_mem.interop._packing import Extent, overlap_groups
 from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation, synchronize
+
+_TORCH_DTYPES = [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
 
 
 @outside_compilation
@@ -55,14 +57,12 @@ def load_module(
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
     with Importer(engine) as importer, _opened(source) as tensors:
         targets, left_over = match(module, list(tensors), strict)
-        with no_modes():
+        # Only in this mode may torch write to any tensor, whichever mode made it.
+        with no_modes(), torch.inference_mode():
             loads = _distinct(
                 [_load(name, tensors[name], target, importer) for name, target in targets.items()]
             )
             loads = _apart([load for load in loads if load.nbytes], importer)
-            # A backward pass that has saved the old values now raises, as it does after `load_state_dict`.
-            for target in (each for each in targets.values() if not each.is_inference()):
-                torch.autograd.graph.increment_version(target)
             _move(loads, importer, _Tally(progress, sum(load.nbytes for load in loads)))
     return left_over
 
@@ -80,8 +80,8 @@ def _opened(source: object) -> contextlib.AbstractContextManager[Mapping[str, An
 
 def _load(name: str, source: Any, target: torch.Tensor, importer: Importer) -> Load:
     check_plain(name, target, "load the module with load_state_dict")
-    repeats = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
-    if target.is_conj() or target.is_neg() or (repeats and target.numel()):
+    repeats = not target.is_contiguous() and span(target) < target.nbytes
+    if target.is_conj() or target.is_neg() or repeats:
         raise dm.InvalidArgumentError(
             f"{name!r} is expanded, or lazily conjugated or negated; clone it first"
         )
@@ -104,10 +104,7 @@ def _load(name: str, source: Any, target: torch.Tensor, importer: Importer) -> L
             f"{name!r} is {dtype} in the source, but {target.dtype} in the module, and only floats are cast; "
             "convert it first"
         )
-    # Unlike the target, this alias may be written to in or out of inference mode.
-    alias = torch.empty(0, dtype=target.dtype, device=target.device)
-    alias.set_(target.untyped_storage(), target.storage_offset(), target.shape, target.stride())
-    return Load(name, source, dtype, alias)
+    return Load(name, source, dtype, target)
 
 
 def _from_view(view: dm.TensorView) -> object:
@@ -120,7 +117,7 @@ def _from_view(view: dm.TensorView) -> object:
 def _torch_dtype(name: str, source: Any, likely: torch.dtype, importer: Importer) -> torch.dtype:
     """Without `ml_dtypes`, only its metadata tells a narrow float from an unsigned integer."""
     ours = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
-    for dtype in (likely, *(each for each in vars(torch).values() if isinstance(each, torch.dtype))):
+    for dtype in (likely, *_TORCH_DTYPES):
         with contextlib.suppress(dm.InvalidArgumentError):
             if (found := importer.dtype(name, dtype)) == ours and found.metadata == ours.metadata:
                 return dtype
@@ -156,6 +153,8 @@ def _apart(loads: list[Load], importer: Importer) -> list[Load]:
         for load in loads
         if not (isinstance(load.source, torch.Tensor) and _layout(load.source) == _layout(load.target))
     ]
+    if all(isinstance(load.source, dm.FileTensor) for load in loads):
+        return loads
     extents = {~at: _extent(load.target) for at, load in enumerate(loads)}
     extents |= {
         at: _extent(load.source)
@@ -197,6 +196,10 @@ def _move(loads: list[Load], importer: Importer, tally: _Tally) -> None:
         if isinstance(load.source, dm.FileTensor):
             # This raises now if the file has been closed or changed.
             np.asarray(load.source[None][:0])
+    # A backward pass that has saved the old values now raises, as it does after `load_state_dict`.
+    for load in loads:
+        if not load.target.is_inference():
+            torch.autograd.graph.increment_version(load.target)
     for engine in dict.fromkeys(view.storage.engine for view in views.values()):
         into = {name: view for name, view in views.items() if view.storage.engine is engine}
         engine.load_safetensors(sources, into=into, progress=tally.follower())

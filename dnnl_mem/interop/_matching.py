@@ -29,11 +29,13 @@ def match(
 ) -> tuple[dict[str, torch.Tensor], IncompatibleKeys]:
     """The live tensor for each of the names that has one, and what is left over on each side."""
     live, computed = _targets(module)
-    aliases = _short_names(module, live)
+    aliases = {} if live.keys() >= set(names) else _short_names(module, live)
     own_names = {name: name if name in live else aliases.get(name) for name in names}
     targets = {name: live[own] for name, own in own_names.items() if own is not None}
-    loaded = {_place(tensor) for tensor in targets.values()}
-    missing = [name for name, tensor in live.items() if _place(tensor) not in loaded]
+    loaded = set(map(id, targets.values()))
+    if missing := [name for name, tensor in live.items() if id(tensor) not in loaded]:
+        places = set(map(_place, targets.values()))
+        missing = [name for name in missing if _place(live[name]) not in places]
     unexpected = [name for name in names if name not in targets]
     if unreachable := [name for name in computed if strict or name in own_names]:
         raise dm.InvalidArgumentError(
@@ -73,7 +75,7 @@ def _short_names(module: torch.nn.Module, names: Collection[str]) -> dict[str, s
     keys = [
         (f"{prefix}.{name}." if prefix else f"{name}.", adapters[0])
         for prefix, layer in module.named_modules()
-        if hasattr(layer, "adapter_layer_names") and len(adapters := layer.active_adapters) == 1
+        if hasattr(type(layer), "adapter_layer_names") and len(adapters := layer.active_adapters) == 1
         for name in layer.adapter_layer_names
     ]
     prefixes, short = dict(keys), {}

@@ -1,4 +1,4 @@
-"""Torch tensors as our views and as NumPy arrays. They cross as bytes, which every dtype and release can."""
+"""Torch tensors as our views and as NumPy arrays. They cross by address, which serves for any dtype."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 import dnnl_mem as dm
-from dnnl_mem.interop._contents import has_bytes, source_of
+from dnnl_mem.interop._contents import has_bytes, span
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -44,18 +44,6 @@ def bytes_in(storage: torch.UntypedStorage, address: int, nbytes: int) -> torch.
     return flat.set_(storage, address - storage.data_ptr(), (nbytes,))
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes from a tensor's first element to its last."""
-    extent = source_of("", tensor).extent
-    if not extent.nbytes:
-        return torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return bytes_in(tensor.untyped_storage(), extent.start, extent.nbytes)
-
-
-def view_like(tensor: torch.Tensor, storage: dm.MemoryStorage, offset: int = 0) -> dm.TensorView:
-    return storage.view(tensor.dtype, tuple(tensor.shape), strides=_strides(tensor), offset=offset)
-
-
 def synchronize(device: torch.device) -> None:
     """Wait for torch's current stream."""
     if device.type != "cpu":
@@ -70,39 +58,42 @@ class Importer(contextlib.ExitStack):
         if not isinstance(engine, dm.Engine):
             raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
         self._null = engine.allocate(0)
+        self._dtypes: dict[torch.dtype, np.dtype[Any]] = {}
         self._engines: dict[torch.device, dm.Engine] = {}
 
     def dtype(self, name: str, dtype: torch.dtype) -> np.dtype[Any]:
-        try:
-            return self._null.view(dtype).dtype
-        except dm.InvalidArgumentError as error:
-            raise dm.InvalidArgumentError(f"{name!r} has {dtype}: {error}") from None
+        if dtype not in self._dtypes:
+            try:
+                self._dtypes[dtype] = self._null.view(dtype).dtype
+            except dm.InvalidArgumentError as error:
+                raise dm.InvalidArgumentError(f"{name!r} has {dtype}: {error}") from None
+        return self._dtypes[dtype]
 
     def view(self, name: str, tensor: torch.Tensor) -> dm.TensorView:
-        self.dtype(name, tensor.dtype)
-        flat, device = bytes_of(tensor), tensor.device
-        if device.type == "cpu":
-            return view_like(tensor, self._null.engine.from_dlpack(flat).storage)
-        torchs = torch.get_device_module(device)
-        # torch exports only from its current device.
-        with torchs.device(device):
-            if device not in self._engines:
-                self._engines[device] = self._engine_for(device)
-            return view_like(tensor, self._engines[device].from_dlpack(flat).storage)
+        """Our waits for it cover torch's current stream, as for any memory that a framework has."""
+        dtype, device, nbytes = self.dtype(name, tensor.dtype), tensor.device, span(tensor)
+        if (engine := self._engines.get(device)) is None:
+            engine = self._engines[device] = self._engine_for(device)
+        address = tensor.data_ptr() if nbytes else 0
+        storage = engine.wrap(address, nbytes, owner=tensor, host_accessible=tensor.is_cpu)
+        return storage.view(dtype, tuple(tensor.shape), strides=strides_of(tensor))
 
     def array(self, name: str, tensor: torch.Tensor) -> NDArray[Any]:
-        """An array over a tensor on the CPU. Unlike `numpy()`, this leaves the tensor resizable."""
-        dtype, flat = self.dtype(name, tensor.dtype), np.from_dlpack(bytes_of(tensor))
-        return np.ndarray(tuple(tensor.shape), dtype, flat, 0, _strides(tensor) if flat.size else None)
+        """An array over a tensor on the CPU, not empty. Unlike `numpy()`, it leaves the tensor resizable."""
+        flat = np.from_dlpack(bytes_in(tensor.untyped_storage(), tensor.data_ptr(), span(tensor)))
+        return np.ndarray(tuple(tensor.shape), self.dtype(name, tensor.dtype), flat, 0, strides_of(tensor))
 
     def _engine_for(self, device: torch.device) -> dm.Engine:
-        try:
-            self._null.engine.from_dlpack(torch.empty(1, device=device))
-        except BufferError:
-            stream = torch.get_device_module(device).current_stream(device)
-            return self.enter_context(dm.Engine.from_stream(stream))
+        if device.type != "cpu":
+            torchs = torch.get_device_module(device)
+            try:
+                # torch exports only from its current device.
+                with torchs.device(device):
+                    self._null.engine.from_dlpack(torch.empty(1, device=device))
+            except BufferError:
+                return self.enter_context(dm.Engine.from_stream(torchs.current_stream(device)))
         return self._null.engine
 
 
-def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(step * tensor.itemsize for step in tensor.stride())

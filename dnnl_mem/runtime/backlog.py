@@ -305,9 +305,8 @@ def drain(context: Context) -> None:
         ):
             with contextlib.suppress(CapturedError, DeviceLostError):
                 backlog.wait()
+    reap()
     for backlog in _with_fences.copy():
-        if backlog.context is context:
-            backlog.poll()
         # Another thread may go on adding fences for ever.
         now = next(backlog.tickets)
         while backlog.context is context and (head := _first(backlog.fences)) is not None and head[0] < now:
