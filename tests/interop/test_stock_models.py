@@ -97,7 +97,7 @@ class Stock:
 
 class SmolLM2(Stock):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    own, cast = torch.bfloat16, torch.float32
+    own, cast = torch.bfloat16, torch.float16
 
 
 class FlanT5(Stock):
@@ -149,10 +149,11 @@ class Mixtral(Stock):
 
 class Diffusion(Stock):
     file = "diffusion_pytorch_model.safetensors"
+    own, cast = torch.bfloat16, torch.float32
 
     def original(self, scratch):
         sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 2, "sample_size": 8}
-        require("diffusers").DiTTransformer2DModel(**sizes).save_pretrained(scratch)
+        require("diffusers").DiTTransformer2DModel(**sizes).bfloat16().save_pretrained(scratch)
         return scratch
 
     def load(self, folder, dtype):
