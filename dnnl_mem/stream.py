@@ -138,8 +138,8 @@ class Stream(StreamHandle, Unique):
     def from_native(cls, engine: Engine, handle: int | _StreamProtocol, *, owner: object = None) -> Stream:
         """Borrow a framework's in-order queue, which we never destroy.
 
-        It must outlive the memory used on it: pass what keeps it alive as `owner`, or `close` this stream
-        before destroying it. If `owner` refers to this stream, only `close` frees the two.
+        We may use it even after its memory is dropped: pass what keeps it alive as `owner`, or `close` this
+        stream before destroying it. If `owner` refers to this stream, only `close` frees the two.
         On CUDA, `handle` may be a framework's stream that has `__cuda_stream__`, which is then an owner too.
         """
         core = open_core(engine)

@@ -110,10 +110,14 @@ def test_a_gpu_without_its_library_is_warned_of_at_the_users_line(machine, vendo
 
 
 @pytest.mark.parametrize(("vendor", "backend"), [(INTEL, "level_zero"), (NVIDIA, "cuda")])
-def test_a_node_that_the_user_may_not_open_is_named_with_its_group(machine, vendor, backend):
+@pytest.mark.parametrize(("group", "advice"), [("video", "join the video group"), ("root", "ask an admin")])
+def test_a_node_that_the_user_may_not_open_is_named_with_its_group(
+    machine, monkeypatch, vendor, backend, group, advice
+):
+    monkeypatch.setattr("pathlib.Path.group", lambda _: group)
     node = machine.plug(vendor)
     machine.refused[node] = errno.EACCES
-    remedy = f"no permission to open {node}; join the {node.group()} group"
+    remedy = f"no permission to open {node}; {advice}"
     with pytest.warns(RuntimeWarning, match=remedy):
         assert chosen() == "cpu:0"
     with pytest.raises(dm.DeviceNotFoundError, match=remedy) as caught:

@@ -5,19 +5,21 @@ Invariants:
 - Each has a thread, which waits for the saves that were pending at its start. So they run one at a time.
 - The threads are not daemons, so the interpreter waits for them before it exits.
 - A save's snapshot is dropped before its future is done, however it ends.
-- Nothing here takes a lock, so a signal handler or a future's callback may start a save too.
+- Nobody here waits on a future, whose lock Ctrl-C or a signal handler could find held. So a handler, or a
+  future's callback, may start a save and wait for it.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
+import contextlib
+import os
+import sys
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeAlias
 
 from dnnl_mem import _os
 from dnnl_mem._caller import warning_from_here
@@ -26,31 +28,32 @@ _THREAD_NAME = "dnnl_mem-save"
 _MOST_PENDING = 4
 # Room for two of the largest, or for a model's weights, its optimizer's state and a few small things.
 _MOST_BYTES_OVER_LARGEST = 2.5
-# A signal that comes just as a wait begins does not end it.
-_WAIT_SECONDS = 0.05
+_SMALL_BYTES = 1 << 20
+_POLL_SECONDS = 0.005
 
-_Report: TypeAlias = "weakref.finalize[[str], _Save]"
 
-_pending: dict[Any, int] = {}
-_os.after_fork(_pending.clear)
+class _Job:
+    """A save as the others see it. It refers to no future, so that dropping one reports its error at once."""
+
+    def __init__(self, path: str, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.finished = False
+        self.unreported: str | None = "was still pending when the program ended"
+        self._path, self._warn, self._process = path, warning_from_here(), os.getpid()
+
+    def report(self) -> None:
+        news, self.unreported = self.unreported, None
+        if news is not None and os.getpid() == self._process:
+            self._warn(f"the background save to {self._path!r} {news}")
 
 
 class _Save(Future[None]):
     """A future that warns of its error when it is dropped, or at exit, unless someone has asked for that."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, job: _Job) -> None:
         super().__init__()
-        self._path, self._warn = path, warning_from_here()
-        self._report: _Report | None = None
+        self._job = job
         self.set_running_or_notify_cancel()
-
-    def fail(self, error: BaseException) -> _Report:
-        cause = f"{type(error).__name__}: {error}"
-        self._report = weakref.finalize(
-            self, self._warn, f"the background save to {self._path!r} failed: {cause}"
-        )
-        self.set_exception(error)
-        return self._report
 
     def result(self, timeout: float | None = None) -> None:
         try:
@@ -62,34 +65,48 @@ class _Save(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        if self._report is not None:
-            self._report.detach()
+        self._job.unreported = None
         return error
+
+
+_jobs: list[_Job] = []
+_os.after_fork(_jobs.clear)
 
 
 def make_room(nbytes: int) -> None:
     """Block until a snapshot of this size may join the pending ones."""
     # A save's `progress` would wait for that very save.
     while threading.current_thread().name != _THREAD_NAME:
-        pending = {save: size for save, size in _pending.copy().items() if not save.done()}
-        sizes = [*pending.values(), nbytes]
-        if len(sizes) <= _MOST_PENDING and sum(sizes) <= _MOST_BYTES_OVER_LARGEST * max(sizes):
+        sizes = [*(job.nbytes for job in _pending()), nbytes]
+        if len(sizes) <= _MOST_PENDING and sum(sizes) <= _MOST_BYTES_OVER_LARGEST * max(*sizes, _SMALL_BYTES):
             return
-        concurrent.futures.wait([next(iter(pending))], _WAIT_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def start(work: list[Callable[[], object]], nbytes: int, path: str) -> Future[None]:
     """Take the function out of `work`, which alone refers to the snapshot, and call it after the others."""
-    save = _Save(path)
-    # The thread empties both lists, so that it keeps no future from being dropped.
-    saves = [*_pending.copy(), save]
-    thread = threading.Thread(target=_run_and_report, args=(work, saves), name=_THREAD_NAME, daemon=False)
-    # Once the main thread has ended, as in an exit handler, nothing may be left to wait for a new thread.
-    if not (threading.main_thread().is_alive() and _starts(thread)):
-        _run(work, saves)
-    _pending[save] = nbytes
-    save.add_done_callback(lambda done: _pending.pop(done, None))
+    save = _Save(job := _Job(path, nbytes))
+    # The thread empties both lists, so that it keeps neither the snapshot nor the future.
+    arguments = job, _pending(), work, [save]
+    thread = threading.Thread(target=_run_and_report, args=arguments, name=_THREAD_NAME, daemon=False)
+    if _is_exiting() or not _starts(thread):
+        _run(*arguments, Exception)
+    _jobs.append(job)
+    weakref.finalize(save, job.report)
     return save
+
+
+def _pending() -> list[_Job]:
+    for job in _jobs.copy():
+        if job.finished:
+            with contextlib.suppress(ValueError):
+                _jobs.remove(job)
+    return _jobs.copy()
+
+
+def _is_exiting() -> bool:
+    """From then on, nothing may wait for a new thread. Ctrl-C would corrupt the main thread's `is_alive`."""
+    return bool(vars(threading).get("_SHUTTING_DOWN"))
 
 
 def _starts(thread: threading.Thread) -> bool:
@@ -100,24 +117,35 @@ def _starts(thread: threading.Thread) -> bool:
     return True
 
 
-def _run_and_report(work: list[Callable[[], object]], saves: list[_Save]) -> None:
-    """A worker of `multiprocessing` runs no exit handlers, so the thread stays to report an error itself."""
-    if (report := _run(work, saves)) is not None:
-        while report.alive and threading.main_thread().is_alive():
-            time.sleep(_WAIT_SECONDS)
-        report()
+def _run_and_report(
+    job: _Job, earlier: list[_Job], work: list[Callable[[], object]], saves: list[_Save]
+) -> None:
+    _run(job, earlier, work, saves, BaseException)
+    # A worker of multiprocessing runs no exit handlers, so there the thread stays to report an error itself.
+    if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
+        while job.unreported is not None and not _is_exiting():
+            time.sleep(10 * _POLL_SECONDS)
+        job.report()
 
 
-def _run(work: list[Callable[[], object]], saves: list[_Save]) -> _Report | None:
-    while len(saves) > 1:
-        concurrent.futures.wait([saves.pop(0)])
+def _run(
+    job: _Job,
+    earlier: list[_Job],
+    work: list[Callable[[], object]],
+    saves: list[_Save],
+    caught: type[BaseException],
+) -> None:
+    while not all(each.finished for each in earlier):
+        time.sleep(_POLL_SECONDS)
     try:
         work.pop()()
-    except BaseException as error:
+    except caught as error:
         _clear_frames(error)
-        return saves.pop().fail(error)
-    saves.pop().set_result(None)
-    return None
+        job.unreported, job.finished = f"failed: {type(error).__name__}: {error}", True
+        saves.pop().set_exception(error)
+    else:
+        job.unreported, job.finished = None, True
+        saves.pop().set_result(None)
 
 
 def _clear_frames(error: BaseException | None) -> None:

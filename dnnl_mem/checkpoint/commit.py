@@ -181,22 +181,23 @@ class _Commit:
 
     def _commit(self, check: Callable[[], None]) -> None:
         destination = self._destination
-        with destination.turns.lock:
-            try:
+        try:
+            if self._is_model:
+                locking.lock_folder(self._descriptor, self._folder, check)
+            with destination.turns.lock:
                 if not destination.is_superseded():
                     self._decide(check)
                     destination.turns.landed = destination.call
-                    self._finish()
-                    self._deciding = None
-                self._temps.close(())
-            except BaseException:
-                to_the_end(self._recover)
-                raise
+            if self._deciding is not None:
+                self._finish()
+            self._deciding = None
+            self._temps.close(())
+        except BaseException:
+            to_the_end(self._recover)
+            raise
 
     def _decide(self, check: Callable[[], None]) -> None:
         temps = self._temps
-        if self._is_model:
-            locking.lock_folder(self._descriptor, self._folder, check)
         self._stale = [path for path in self._earlier_files() if path not in self._paths]
         accesses = self._accesses()
         self._copy_shards(check)

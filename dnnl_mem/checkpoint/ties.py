@@ -66,7 +66,7 @@ def _require_agreement(first: Part, second: Part) -> None:
     check_files([first.source, second.source])
     raise InvalidArgumentError(
         f"cannot load both {show(first.name)} and {show(second.name)}: their views share memory, but the "
-        "checkpoint gives them different values; untie them, or leave one out of `into`"
+        "checkpoint gives them different values; untie them, or leave one of them out"
     )
 
 

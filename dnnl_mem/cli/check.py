@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -32,7 +33,8 @@ def run(device_name: str | None, console: Console) -> bool:
     """Return whether nothing failed."""
     with _logged() as records:
         # The last round trip closes it. After Ctrl-C, closing would wait for a device that may have hung.
-        engine = dm.Engine(device_name)
+        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as passed_over:
+            engine = dm.Engine(device_name)
         first = engine.info
         software = info.introduce_software(console, first.backend)
         unpaired = _other_accelerators(first)
@@ -40,6 +42,12 @@ def run(device_name: str | None, console: Console) -> bool:
         siblings = [] if has_index else [each for each in unpaired if each.backend == first.backend]
         description = info.introduce_device(console, first)
         outcomes = _check(engine, unpaired, console, records)
+        # The report on the CPU must not pass for one on the GPU that could not be used.
+        outcomes += [
+            _show(Outcome("choice of device", "failed", 0.0, str(each.message)), 0, console)
+            for each in passed_over
+            if each.category is RuntimeWarning
+        ]
         for device in siblings:
             unpaired.remove(device)
             info.introduce_device(console, device)

@@ -10,9 +10,10 @@ Invariants:
   after unmap, never dangling.
 - A map is open exactly while its claim is. The claim is released only after the edits have arrived, or once
   the memory's owner has moved it, so that they never can.
-- A map that is dropped while open is ended at once, unless that would interrupt a call of ours, or use a
-  queue that serves no finalizer. Then it stays open until the next call that could tell. A forked child
-  leaves its edits to the parent, whose memory it may share.
+- A map that is dropped while open is ended at once, unless that would interrupt a call of ours. Then it stays
+  open until the next call that could tell. A forked child leaves its edits to the parent, whose memory it
+  may share.
+- If the map's queue serves no finalizer, the map waits for it as it opens, and if dropped, ends on another.
 """
 
 from __future__ import annotations
@@ -120,6 +121,8 @@ class OpenMap(Claim):
                         region.nbytes, None if mode == "discard" else queue, idle
                     )
                 access.wait(region, writing, idle, after)
+                if not queue.serves_finalizers:
+                    queue.wait()
                 if image is None:
                     address = self._load_pageable(region, queue, after)
                 else:
@@ -162,7 +165,7 @@ class OpenMap(Claim):
             if wanted and arrived and image is not None:
                 if via is None:
                     via = core_of(region.lease).service if queue.backlog.handed_back else queue
-                elif self.mode == "discard":
+                elif self.mode == "discard" and queue.serves_finalizers:
                     # No download has waited for the work that was on the map's queue.
                     via.wait_for(queue)
                 self._write_back(region, via)
@@ -175,8 +178,11 @@ class OpenMap(Claim):
 
     def finish(self) -> None:
         """End a map whose arrays have all died."""
+        via = None
+        if self.lease is not None and self._queue is not None and not self._queue.serves_finalizers:
+            via, self._after = core_of(self.lease).side_queue, access.PASSED
         try:
-            self.close(self not in claims.table.inherited)
+            self.close(self not in claims.table.inherited, via=via)
         except DeviceLostError:
             self.close(False)
         self.lease = self.image = None
@@ -237,9 +243,8 @@ def _dropped(state: OpenMap, _: object, finalizing: Callable[[], bool] = sys.is_
         return
     what, context, lease = str(state), state.context, state.lease
     is_lost = lease is not None and lease.origin.has_moved()
-    may_copy = state._queue is not None and state._queue.serves_finalizers
     try:
-        if state.image is None or not state.writing or (may_copy and not is_within("dnnl_mem", skip=1)):
+        if state.image is None or not state.writing or not is_within("dnnl_mem", skip=1):
             release(state.finish)
     finally:
         if state.watch is not None:

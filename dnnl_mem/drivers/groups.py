@@ -94,6 +94,10 @@ class Ipc(ABC):
     def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
         """Return a payload and perhaps a new file descriptor, which the caller sends and then closes."""
 
+    def home(self, payload: bytes) -> str | None:
+        """This process's name for the exporter's device, if `open` would take another device's memory."""
+        return None
+
     @abstractmethod
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
         """Map another process's allocation. The caller closes `descriptor` afterwards."""

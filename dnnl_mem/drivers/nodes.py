@@ -28,11 +28,7 @@ class Node(NamedTuple):
         except OSError as error:
             # A scheduler that keeps a card from us gives EPERM, which no group mends.
             if error.errno == errno.EACCES:
-                group = _group_of(self.path)
-                return (
-                    f"this user has no permission to open {self.path}; join the {group} group with "
-                    f"`sudo usermod -aG {group} $USER` and log in again, or give a container `--group-add`"
-                )
+                return f"this user has no permission to open {self.path}; {_remedy(self.path)}"
         return None
 
 
@@ -53,8 +49,14 @@ def numbered(prefix: str) -> list[Node]:
     return [Node(path) for path in sorted(DEVICES.glob(f"{prefix}[0-9]*"))]
 
 
-def _group_of(path: Path) -> str:
+def _remedy(path: Path) -> str:
     try:
-        return path.group()
+        group = path.group()
     except (OSError, KeyError):
-        return "render"
+        group = "render"
+    if group == "root":
+        return "ask an administrator to give it to a group such as render, and to add you to that"
+    return (
+        f"join the {group} group with `sudo usermod -aG {group} $USER` and log in again, or give a container "
+        "`--group-add`"
+    )

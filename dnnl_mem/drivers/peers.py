@@ -35,18 +35,24 @@ def may_touch(driver: Driver, owner: Driver, address: int) -> bool:
     found = owner.query(address)
     if is_on_another_device(owner, found.device) or (found.paged and not owner.traits.peers_reach_pages):
         return False
+    return verdict(driver, owner) is True
+
+
+def verdict(driver: Driver, owner: Driver) -> bool | None:
+    """Whether the link between two devices is sound, or `None` if it cannot be tried. It may block."""
+    pair = driver.traits.identity, owner.traits.identity
     with _lock:
         try:
             if not driver.can_reach(owner):
                 _log.info("%s cannot reach the memory of %s", driver.info.name, owner.info.name)
-                return False
+                return None
             if pair not in _verdicts and not _verdicts.setdefault(pair, _passes_trial(driver, owner)):
                 _verdicts[pair[::-1]] = False
         except DeviceLostError:
             raise
         except Error as error:
             _log.info("%s could not try %s: %s", driver.info.name, owner.info.name, str(error))
-            return False
+            return None
         finally:
             if not _verdicts.get(pair):
                 driver.stop_reaching(owner)

@@ -37,9 +37,10 @@ class Load(NamedTuple):
         return int(self.target.numel() * self.dtype.itemsize)
 
 
-def load_and_cast(loads: Sequence[Load], importer: Importer, report: Callable[[int], object]) -> None:
+def load_and_cast(
+    loads: Sequence[Load], scratch: torch.Tensor, importer: Importer, report: Callable[[int], object]
+) -> None:
     """Load into scratch memory on the targets' one device, from which torch copies. Blocks."""
-    scratch = _scratch(sum(_padded(load.nbytes) for load in loads), loads[0].target.device)
     storage = importer.view("scratch", scratch).storage
     try:
         for batch in _batches(loads, len(scratch)):
@@ -61,30 +62,35 @@ def agree(first: Load, second: Load) -> bool:
     """Whether two loads into one tensor would leave it with the same bits."""
     itemsize = max(first.dtype.itemsize, second.dtype.itemsize)
     return all(
-        torch.equal(_bits(first, key), _bits(second, key))
+        torch.equal(*(cast_on_host(load, key).reshape(-1).view(torch.uint8) for load in (first, second)))
         for key in _pieces(tuple(first.target.shape), itemsize, _COMPARED_BYTES)
     )
 
 
-def _bits(load: Load, key: _Key) -> torch.Tensor:
+def cast_on_host(load: Load, key: _Key = (...,)) -> torch.Tensor:
+    """A part of the source, as the target would hold it."""
     piece = load.source[key]
     if not isinstance(piece, torch.Tensor):
         array = np.asarray(piece)
         array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), "C")
-        piece = torch.from_numpy(array.reshape(-1).view(np.uint8)).view(load.dtype)
-    return piece.to("cpu", load.target.dtype).contiguous().reshape(-1).view(torch.uint8)
+        piece = torch.from_numpy(array.reshape(-1).view(np.uint8)).view(load.dtype).view(array.shape)
+    return piece.to("cpu", load.target.dtype).contiguous()
 
 
-def _scratch(wanted: int, device: torch.device) -> torch.Tensor:
+def new_scratch(loads: Sequence[Load], engine: dm.Engine) -> torch.Tensor:
     """From torch, whose cache may hold all that the device has left."""
-    nbytes = min(wanted, _SCRATCH_BYTES)
+    nbytes, trimmed = min(sum(_padded(load.nbytes) for load in loads), _SCRATCH_BYTES), False
     while True:
         try:
-            return torch.empty(nbytes, dtype=torch.uint8, device=device)
+            return torch.empty(nbytes, dtype=torch.uint8, device=loads[0].target.device)
         except torch.OutOfMemoryError as error:
-            if nbytes <= _LEAST_SCRATCH_BYTES:
+            if nbytes > _LEAST_SCRATCH_BYTES:
+                nbytes = _padded(nbytes // 4)
+            elif trimmed:
                 raise dm.OutOfMemoryError(f"a cast needs {nbytes} bytes of scratch memory: {error}") from None
-            nbytes = _padded(nbytes // 4)
+            else:
+                engine.trim()
+                trimmed = True
 
 
 def _batches(loads: Sequence[Load], room: int) -> Iterator[list[tuple[Load, _Key, int]]]:

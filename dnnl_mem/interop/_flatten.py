@@ -26,7 +26,7 @@ import torch
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
 from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Range, Source, overlap_groups, pack, subtract
-from dnnl_mem.interop._tensors import bytes_in, outside_compilation, strides_of, synchronize
+from dnnl_mem.interop._tensors import bytes_in, outside_compilation, refuse_capture, strides_of, synchronize
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
@@ -73,6 +73,7 @@ def flatten_module(
         data = {name: tensors[name] for name in names.values()}
         cuda = _cuda_device(null)
         if cuda is not None:
+            refuse_capture(cuda)
             data |= _packed_for_cudnn(module, data, cuda)
         sources = [source_of(name, tensor) for name, tensor in data.items()]
         arrangement = pack(sources)

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._casting import Load, agree, load_and_cast
+from dnnl_mem.interop._casting import Load, agree, cast_on_host, load_and_cast, new_scratch
 from dnnl_mem.interop._contents import no_modes, source_of, span
 from dnnl_mem.interop._matching import IncompatibleKeys, match
 from dnnl_mem.interop._packing import Extent, overlap_groups
@@ -55,14 +55,16 @@ def load_module(
         raise TypeError(f"strict must be True or False, not {strict!r:.80}")
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
-    with Importer(engine) as importer, _opened(source) as tensors:
-        targets, left_over = match(module, list(tensors), strict)
+    importer = Importer(engine)
+    with _opened(source) as tensors:
+        path = None if isinstance(source, Mapping) else os.fspath(source)
+        targets, left_over = match(module, tensors.keys(), strict, path)
         # Only in this mode may torch write to any tensor, whichever mode made it.
         with no_modes(), torch.inference_mode():
             loads = _distinct(
                 [_load(name, tensors[name], target, importer) for name, target in targets.items()]
             )
-            loads = _apart([load for load in loads if load.nbytes], importer)
+            loads = _apart(_comparable([load for load in loads if load.nbytes]), importer)
             _move(loads, importer, _Tally(progress, sum(load.nbytes for load in loads)))
     return left_over
 
@@ -94,6 +96,8 @@ def _load(name: str, source: Any, target: torch.Tensor, importer: Importer) -> L
     else:
         check_plain(name, source, "give a file tensor, a view, an array or a plain torch tensor")
         source, dtype = source.detach().resolve_conj().resolve_neg(), source.dtype
+        # This raises if the source is in a pool that sleeps, before torch reads it.
+        importer.view(name, source)
     if tuple(source.shape) != tuple(target.shape):
         raise dm.InvalidArgumentError(
             f"{name!r} has shape {tuple(source.shape)} in the source, but {tuple(target.shape)} in the "
@@ -108,10 +112,12 @@ def _load(name: str, source: Any, target: torch.Tensor, importer: Importer) -> L
 
 
 def _from_view(view: dm.TensorView) -> object:
-    if not view.storage.is_host_accessible:
-        with contextlib.suppress(BufferError, ImportError, RuntimeError):
-            return torch.from_dlpack(view)
-    return view.download()
+    if view.storage.is_host_accessible:
+        return np.asarray(view)
+    try:
+        return torch.from_dlpack(view)
+    except (BufferError, ImportError, RuntimeError):
+        return view.download()
 
 
 def _torch_dtype(name: str, source: Any, likely: torch.dtype, importer: Importer) -> torch.dtype:
@@ -144,6 +150,18 @@ def _distinct(loads: list[Load]) -> list[Load]:
 
 def _layout(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _comparable(loads: list[Load]) -> list[Load]:
+    """Where targets share bytes, cast their sources first. The transfer then refuses any that disagree."""
+    if all(isinstance(load.source, dm.FileTensor) and load.dtype == load.target.dtype for load in loads):
+        return loads
+    groups = overlap_groups({at: _extent(load.target) for at, load in enumerate(loads)})
+    shared = {at for group in groups if len(group) > 1 for at in group}
+    return [
+        load._replace(source=cast_on_host(load), dtype=load.target.dtype) if at in shared else load
+        for at, load in enumerate(loads)
+    ]
 
 
 def _apart(loads: list[Load], importer: Importer) -> list[Load]:
@@ -196,6 +214,14 @@ def _move(loads: list[Load], importer: Importer, tally: _Tally) -> None:
         if isinstance(load.source, dm.FileTensor):
             # This raises now if the file has been closed or changed.
             np.asarray(load.source[None][:0])
+    for load in by_torch:
+        key = f"the source of {load.name}"
+        views[key] = importer.view(load.name, load.source)[None][:0]
+        sources[key] = np.empty(views[key].shape, views[key].dtype)
+    by_device: dict[torch.device, list[Load]] = {}
+    for load in cast:
+        by_device.setdefault(load.target.device, []).append(load)
+    scratches = [new_scratch(each, views[each[0].name].storage.engine) for each in by_device.values()]
     # A backward pass that has saved the old values now raises, as it does after `load_state_dict`.
     for load in loads:
         if not load.target.is_inference():
@@ -203,8 +229,8 @@ def _move(loads: list[Load], importer: Importer, tally: _Tally) -> None:
     for engine in dict.fromkeys(view.storage.engine for view in views.values()):
         into = {name: view for name, view in views.items() if view.storage.engine is engine}
         engine.load_safetensors(sources, into=into, progress=tally.follower())
-    for device in dict.fromkeys(load.target.device for load in cast):
-        load_and_cast([load for load in cast if load.target.device == device], importer, tally.add)
+    for each, scratch in zip(by_device.values(), scratches, strict=True):
+        load_and_cast(each, scratch, importer, tally.add)
     for load in by_torch:
         load.target.copy_(load.source)
         tally.add(load.nbytes)

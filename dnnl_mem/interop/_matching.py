@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 import dnnl_mem as dm
+from dnnl_mem.interop._adapters import adapter_targets
 from dnnl_mem.interop._contents import has_bytes, is_dense, source_of
+from dnnl_mem.interop._tensors import some, uncompiled
 
-_NAMES_SHOWN = 5
 _RENAMED = (
     "If the framework renames or fuses this checkpoint's tensors, load a new model from it on the CPU, and "
     "give that one's state_dict()"
@@ -25,26 +26,27 @@ class IncompatibleKeys(NamedTuple):
 
 
 def match(
-    module: torch.nn.Module, names: Collection[str], strict: bool
+    module: torch.nn.Module, names: Collection[str], strict: bool, path: str | None
 ) -> tuple[dict[str, torch.Tensor], IncompatibleKeys]:
     """The live tensor for each of the names that has one, and what is left over on each side."""
     live, computed = _targets(module)
-    aliases = {} if live.keys() >= set(names) else _short_names(module, live)
-    own_names = {name: name if name in live else aliases.get(name) for name in names}
-    targets = {name: live[own] for name, own in own_names.items() if own is not None}
+    known = live | {uncompiled(name): tensor for name, tensor in live.items() if "_orig_mod" in name}
+    if not known.keys() >= set(names):
+        known |= adapter_targets(module, known, names, path)
+    targets = {name: known[name] for name in names if name in known}
     loaded = set(map(id, targets.values()))
     if missing := [name for name, tensor in live.items() if id(tensor) not in loaded]:
         places = set(map(_place, targets.values()))
         missing = [name for name in missing if _place(live[name]) not in places]
     unexpected = [name for name in names if name not in targets]
-    if unreachable := [name for name in computed if strict or name in own_names]:
+    if unreachable := [name for name in computed if strict or name in names]:
         raise dm.InvalidArgumentError(
-            f"cannot load {_some(unreachable)}: the module computes that part of its state, and holds it in "
+            f"cannot load {some(unreachable)}: the module computes that part of its state, and holds it in "
             "no parameter or buffer; use load_state_dict, or leave it out with strict=False"
         )
     if (missing or unexpected) if strict else (live and not targets):
-        faults = [f"the source lacks {_some(missing)}"] * bool(missing)
-        faults += [f"the module has no place for {_some(unexpected)}"] * bool(unexpected)
+        faults = [f"the source lacks {some(missing)}"] * bool(missing)
+        faults += [f"the module has no place for {some(unexpected)}"] * bool(unexpected)
         partly = ". To load only the names that match, pass strict=False" * bool(targets)
         raise dm.InvalidArgumentError(f"nothing was loaded: {', and '.join(faults)}. {_RENAMED}{partly}")
     return targets, IncompatibleKeys([*missing, *computed], unexpected)
@@ -70,31 +72,9 @@ def _targets(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list[str
     return live, [name for name in state if name not in live]
 
 
-def _short_names(module: torch.nn.Module, names: Collection[str]) -> dict[str, str]:
-    """An adapter's file leaves the adapter's own key out of its names. They mean the active one."""
-    keys = [
-        (f"{prefix}.{name}." if prefix else f"{name}.", adapters[0])
-        for prefix, layer in module.named_modules()
-        if hasattr(type(layer), "adapter_layer_names") and len(adapters := layer.active_adapters) == 1
-        for name in layer.adapter_layer_names
-    ]
-    prefixes, short = dict(keys), {}
-    for name in names if prefixes else ():
-        parts = name.split(".")
-        for at in range(1, len(parts)):
-            if prefixes.get(".".join(parts[:at]) + ".") == parts[at]:
-                short[".".join(parts[:at] + parts[at + 1 :])] = name
-    return short
-
-
 def _place(tensor: torch.Tensor) -> object:
     """Equal for two tensors if a load into either is a load into both."""
     if not (has_bytes(tensor) and tensor.numel()):
         return id(tensor)
     layout = None if is_dense(tensor) else (tensor.shape, tensor.stride())
     return source_of("", tensor).extent, tensor.dtype, layout
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

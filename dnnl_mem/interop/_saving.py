@@ -7,15 +7,14 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import no_modes, source_of
-from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation
+from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation, uncompiled
 
-_REMEDY = "save a mapping that leaves it out, or has plain tensors in its place"
+_REMEDY = "save a flat mapping of names to plain tensors, and give anything else as metadata"
 
 
 @outside_compilation
@@ -40,26 +39,20 @@ def save_module(
         raise TypeError(
             f"module must be a Module or a mapping of names to tensors, not {type(module).__name__}"
         )
-    with Importer(engine) as importer:
-        state = dict(module.state_dict() if isinstance(module, torch.nn.Module) else module)
-        with no_modes():
-            for name, tensor in state.items():
-                check_plain(name, tensor, _REMEDY)
-            if isinstance(module, torch.nn.Module):
-                state = _without_ties(module, state)
-            views = {
-                name: importer.view(name, each.resolve_conj().resolve_neg()) for name, each in state.items()
-            }
+    importer = Importer(engine)
+    state = dict(module.state_dict() if isinstance(module, torch.nn.Module) else module)
+    with no_modes():
+        for name, tensor in state.items():
+            check_plain(name, tensor, _REMEDY)
+        if isinstance(module, torch.nn.Module):
+            state = {uncompiled(name): tensor for name, tensor in _without_ties(module, state).items()}
+        views = {name: importer.view(name, each.resolve_conj().resolve_neg()) for name, each in state.items()}
+    if metadata is None or isinstance(metadata, Mapping):
         # Version 4 of transformers refuses a file that does not name a framework.
-        notes: Any = {"format": "pt", **metadata} if isinstance(metadata, Mapping) else metadata
-        return dm.save_safetensors(
-            path,
-            views,
-            metadata={"format": "pt"} if metadata is None else notes,
-            max_shard_bytes=max_shard_bytes,
-            progress=progress,
-            wait=wait,
-        )
+        metadata = {"format": "pt", **(metadata or {})}
+    return dm.save_safetensors(
+        path, views, metadata=metadata, max_shard_bytes=max_shard_bytes, progress=progress, wait=wait
+    )
 
 
 def _without_ties(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -69,13 +62,13 @@ def _without_ties(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> di
         same = source_of("", tensor).extent, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
         names.setdefault((*same, tensor.is_neg()) if tensor.numel() else name, []).append(name)
     restored = [
-        re.escape(f"{prefix}." * bool(prefix)) + f"(?:.*\\.)?(?:{pattern.removeprefix('^')})"
+        re.escape(uncompiled(f"{prefix}.").lstrip(".")) + f"(?:.*\\.)?(?:{pattern.removeprefix('^')})"
         for prefix, each in module.named_modules(remove_duplicate=False)
         for pattern in inspect.getattr_static(each, "_tied_weights_keys", None) or ()
     ]
 
     def is_restored(name: str) -> bool:
-        return any(re.match(pattern, name) for pattern in restored)
+        return any(re.match(pattern, uncompiled(name)) for pattern in restored)
 
     kept = {min(tied, key=is_restored) if len(tied) > 1 else tied[0] for tied in names.values()}
     return {name: tensor for name, tensor in state.items() if name in kept}

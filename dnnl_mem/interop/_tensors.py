@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,8 +14,13 @@ from numpy.typing import NDArray
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, span
 
+_NAMES_SHOWN = 5
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+# They live as long as the user's engine, so that their staging and their snapshots are reused.
+_other_engines: WeakKeyDictionary[dm.Engine, dict[torch.device, dm.Engine | None]] = WeakKeyDictionary()
 
 
 def outside_compilation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -27,6 +32,16 @@ def outside_compilation(function: Callable[_Parameters, _Result]) -> Callable[_P
         return eager(*args, **kwargs)
 
     return call
+
+
+def some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+
+
+def uncompiled(name: str) -> str:
+    """A name as it was before `torch.compile` wrapped a module on its path."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def check_plain(name: str, tensor: object, remedy: str) -> None:
@@ -50,11 +65,21 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).current_stream(device).synchronize()
 
 
-class Importer(contextlib.ExitStack):
-    """Imports tensors into an engine, or where that cannot reach them, into one on their own device."""
+def refuse_capture(device: torch.device) -> None:
+    """Our calls wait for torch's stream, which would break its capture half-way through them."""
+    if (
+        device.type != "cpu"
+        and getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)()
+    ):
+        raise dm.UnsupportedError(
+            "torch is capturing a graph, so we cannot wait for it; do this before or after"
+        )
+
+
+class Importer:
+    """Imports one call's tensors into an engine, or if that cannot reach them, into one on their device."""
 
     def __init__(self, engine: dm.Engine) -> None:
-        super().__init__()
         if not isinstance(engine, dm.Engine):
             raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
         self._null = engine.allocate(0)
@@ -84,15 +109,19 @@ class Importer(contextlib.ExitStack):
         return np.ndarray(tuple(tensor.shape), self.dtype(name, tensor.dtype), flat, 0, strides_of(tensor))
 
     def _engine_for(self, device: torch.device) -> dm.Engine:
-        if device.type != "cpu":
+        refuse_capture(device)
+        engine = self._null.engine
+        others = _other_engines.setdefault(engine, {})
+        if device.type != "cpu" and device not in others:
             torchs = torch.get_device_module(device)
             try:
                 # torch exports only from its current device.
                 with torchs.device(device):
-                    self._null.engine.from_dlpack(torch.empty(1, device=device))
+                    engine.from_dlpack(torch.empty(1, device=device))
+                others[device] = None
             except BufferError:
-                return self.enter_context(dm.Engine.from_stream(torchs.current_stream(device)))
-        return self._null.engine
+                others[device] = dm.Engine.from_stream(torchs.current_stream(device))
+        return others.get(device) or engine
 
 
 def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:

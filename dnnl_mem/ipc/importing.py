@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from weakref import WeakValueDictionary
 
 from dnnl_mem import _checks, _os
 from dnnl_mem.core.state import Core, core_of
-from dnnl_mem.drivers.base import NativeHandles
+from dnnl_mem.drivers import peers, registry
+from dnnl_mem.drivers.base import Driver, Kind, NativeHandles
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 from dnnl_mem.exchange.handover import Export
@@ -89,6 +90,8 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
         with asking as (granted, descriptor), _lock:
             if (live := _imports.get((core.driver.native, key))) is not None:
                 return live
+            if granted.kind is Kind.DEVICE:
+                _check_link(core.driver, ipc.home(granted.payload))
             address = ipc.open(granted.kind, granted.mapped, granted.payload, descriptor)
             undo.callback(release, ipc.close, address)
             # From here an interrupt may leak the import, but cannot close it twice.
@@ -98,3 +101,14 @@ def _lease(core: Core, ipc: Ipc, key: Key) -> Lease:
             )[0]
             _imports[core.driver.native, key] = lease
             return lease
+
+
+def _check_link(driver: Driver, home: str | None) -> None:
+    """Where two devices are no peers, the system moves the memory or refuses it, and nothing is corrupted."""
+    if home is not None and peers.is_on_another_device(driver, home):
+        with closing(registry.open_peer(driver, home)) as owner:
+            if peers.verdict(driver, owner) is False:
+                raise UnsupportedError(
+                    f"the memory is on {home}, and this board corrupts what {driver.info.name} reads or "
+                    f"writes there; open it with Engine({home!r}), and copy between the engines"
+                )

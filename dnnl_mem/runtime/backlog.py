@@ -136,6 +136,15 @@ class Backlog:
         while not self.synchronize(WAIT_SLICE_SECONDS):
             pass
 
+    def pass_unfenced(self) -> None:
+        """Block until the jobs for which this thread can have no fence have passed, on any engine."""
+        if self.postponed and self.borrower == get_ident():
+            self.wait()
+        elif self.postponed and self.borrower is not None:
+            ticket = next(self.tickets)
+            self.context.driver.synchronize_device()
+            self.advance(ticket)
+
     def notify(self, job: Job) -> None:
         """Pass `job` once the work so far has ended. If the driver cannot tell when, it is not passed."""
         release(self._notify, job)
@@ -234,6 +243,9 @@ class WaitedBacklog(Backlog):
         self._update_list()
         self._fence_postponed(_LAST_CHANCE_SECONDS)
 
+    def pass_unfenced(self) -> None:
+        self.wait()
+
     def add_fence(self, job: Job | None = None) -> None:
         """There is no queue to record one on."""
 
@@ -298,13 +310,9 @@ def drain(context: Context) -> None:
     identity = context.driver.traits.identity
     for backlog in _with_fences.copy():
         theirs = backlog.context
-        if (
-            (isinstance(backlog, WaitedBacklog) or (backlog.postponed and backlog.borrower == get_ident()))
-            and theirs.driver.traits.identity == identity
-            and not theirs.forked
-        ):
+        if theirs.driver.traits.identity == identity and not theirs.forked:
             with contextlib.suppress(CapturedError, DeviceLostError):
-                backlog.wait()
+                backlog.pass_unfenced()
     reap()
     for backlog in _with_fences.copy():
         # Another thread may go on adding fences for ever.

@@ -129,14 +129,17 @@ def test_shards_keep_their_types_and_the_folder_of_the_call(tmp_path, monkeypatc
 
 
 def test_pending_saves_land_in_the_order_of_their_calls(path, tmp_path):
-    order = []
+    landed = []
     with slow_disk() as progress:
         futures = [dm.save_safetensors(path, at(0), progress=progress, wait=False)]
         futures.append(dm.save_safetensors(path, at(1), wait=False))
-        for future in futures:
-            future.add_done_callback(order.append)
+        futures.append(
+            dm.save_safetensors(
+                tmp_path / "marker", at(2), progress=lambda *_: landed.append(step_in(path)), wait=False
+            )
+        )
         assert not any(future.done() for future in futures)
-    assert (futures[1].result(), futures[0].done(), step_in(path)) == (None, True, 1)
+    assert ([future.result() for future in futures], landed) == ([None] * 3, [1])
 
 
 @pytest.mark.parametrize("shards", [None, 8])
@@ -168,22 +171,17 @@ def test_an_earlier_save_still_lands_if_the_later_one_fails(path):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "fits"), [((800, 800), 8), ((800, 1600), 800), ((800, 800), -800), ((800, 8, 8, 8), -8)]
+    ("sizes", "fits"), [((MIB, MIB), 8), ((MIB, 2 * MIB), MIB), ((MIB, MIB), -MIB), ((8, 8, 8, 8), -8)]
 )
 def test_a_caller_who_outruns_the_disk_waits(tmp_path, sizes, fits):
     asked, returned = threading.Event(), threading.Event()
-    real = background.concurrent.futures.wait
-
-    def wait(futures, timeout=None):
-        if timeout is not None:
-            asked.set()
-        return real(futures, timeout)
+    clock = mock.Mock(sleep=lambda _: threading.current_thread().name == "dnnl_mem-save" or asked.set())
 
     def save(nbytes, **options):
         return dm.save_safetensors(tmp_path / f"{nbytes}.safetensors", at(0, nbytes), wait=False, **options)
 
     with (
-        mock.patch("concurrent.futures.wait", wait),
+        mock.patch.object(background, "time", clock),
         ThreadPoolExecutor(1) as caller,
         slow_disk() as progress,
     ):
@@ -194,6 +192,18 @@ def test_a_caller_who_outruns_the_disk_waits(tmp_path, sizes, fits):
         asked.wait()
         assert returned.is_set() == (fits > 0)
     last.result().result()
+
+
+def test_a_signal_handler_may_wait_for_a_save_while_a_future_is_locked(path):
+    with slow_disk() as progress:
+        first = dm.save_safetensors(path, at(1), progress=progress, wait=False)
+        # As if the handler had interrupted `first.done()`.
+        first._condition.acquire()
+    try:
+        dm.save_safetensors(path, at(2), wait=False).result()
+    finally:
+        first._condition.release()
+    assert (first.result(), step_in(path)) == (None, 2)
 
 
 def test_a_callback_may_start_more_saves(path):
@@ -280,3 +290,16 @@ def test_a_forked_child_does_not_wait_for_its_parents_saves(path):
     """)
     assert (result.returncode, result.stderr) == (0, "")
     assert (step_in(path), step_in(f"{path}.child")) == (1, 2)
+
+
+def test_ctrl_c_during_the_wait_at_exit_says_which_save_is_lost(path):
+    result = run_python(f"""
+        import os, signal, threading, numpy as np, dnnl_mem as dm
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt(*_):
+            threading.main_thread().join()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            threading.Event().wait()
+        dm.save_safetensors({str(path)!r}, {{"step": np.ones(1)}}, progress=interrupt, wait=False)
+    """)
+    assert f"save to {str(path)!r} was still pending" in result.stderr

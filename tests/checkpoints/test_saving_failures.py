@@ -360,7 +360,9 @@ def test_data_is_synced_before_it_is_named_and_the_folder_after(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", "nfs"])
 @pytest.mark.parametrize("form", ["file", "two"])
-def test_another_save_at_each_step_of_the_writing(folder, no_syncs, form, kind):
+def test_another_save_at_each_step_of_the_writing(folder, no_syncs, form, kind, monkeypatch):
+    # Each save is as if from a process of its own, so the one that finishes last prevails.
+    monkeypatch.setattr("dnnl_mem.checkpoint.commit.Destination.is_superseded", lambda _: False)
     for step in itertools.count():
         steps = itertools.count()
 

@@ -201,6 +201,98 @@ def test_without_strict_it_gives_what_was_left_over_but_refuses_to_load_nothing(
         load_module(model, engine, {"model.3.bias": bias}, strict=False)
 
 
+@pytest.mark.parametrize("source", ["path", "tensors on the device"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tensors_that_overlap_must_agree_whatever_is_cast(engine, device, path, source, dtype):
+    model, weight, values = (
+        nn.Module(),
+        torch.zeros(3, 3, device=device),
+        torch.arange(9.0, dtype=dtype).view(3, 3),
+    )
+    for name, tensor in {"whole": weight, "turned": weight.T, "part": weight[1:]}.items():
+        model.register_buffer(name, tensor)
+    state = {"whole": values, "turned": values.T, "part": values[1:]}
+    with pytest.raises(dm.InvalidArgumentError, match="different values"):
+        load_module(model, engine, SOURCES[source](state | {"part": values[:2]}, engine, path))
+    assert not weight.any()
+    load_module(model, engine, SOURCES[source](state, engine, path))
+    assert weight.tolist() == values.tolist()
+
+
+def test_a_source_in_a_sleeping_pool_is_refused(engine, device):
+    model, other, pool = build(0).to(device), build(1), dm.Pool(engine, virtual_memory=True)
+    front.flatten_module(other, engine, pool=pool)
+    pool.sleep()
+    with pytest.raises(dm.InvalidArgumentError, match="asleep"):
+        load_module(model, engine, other.state_dict())
+
+
+def test_a_compiled_module_is_saved_and_loaded_under_its_plain_names(engine, path):
+    model = build(0)
+    model[1] = torch.compile(model[1], backend="eager")
+    save_module(compiled := torch.compile(model, backend="eager"), engine, path)
+    assert list(files.load_file(path)).count("1.weight") == 1
+    load_module(compiled, engine, state := state_of(build(1)))
+    assert torch.equal(model[1].weight, state["1.weight"])
+    assert load_module(compiled, engine, compiled.state_dict()) == ([], [])
+
+
+def adapted(seed, **options):
+    peft, transformers = require("peft"), require("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
+    model = peft.get_peft_model(base, peft.LoraConfig(**{"target_modules": ["q_proj", "v_proj"], **options}))
+    torch.manual_seed(seed)
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        nn.init.normal_(parameter)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_adapters_own_file_loads_whole(tmp_path, options):
+    model, new = adapted(1, **options), adapted(2, **options)
+    new.save_pretrained(tmp_path)
+    assert load_module(model, dm.Engine("cpu"), tmp_path, strict=False).unexpected_keys == []
+    assert_state(model, state_of(new))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_modules": ["q_proj"]}, "other layers"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "other layers"),
+        ({"lora_alpha": 99}, "lora_alpha=99"),
+        ({"r": 2}, "has shape"),
+        ({}, "merged"),
+    ],
+)
+def test_an_adapter_that_would_load_in_part_is_refused(tmp_path, options, message):
+    adapted(2, **options).save_pretrained(tmp_path)
+    model = adapted(1)
+    if not options:
+        model.merge_adapter()
+    before = state_of(model)
+    with pytest.raises(dm.InvalidArgumentError, match=message):
+        load_module(model, dm.Engine("cpu"), tmp_path, strict=False)
+    assert_state(model, before)
+
+
+@pytest.mark.gpu
+def test_no_call_breaks_a_capture(path):
+    model, graph = nn.Linear(2, 2, device="cuda"), torch.cuda.CUDAGraph()
+    state = state_of(nn.Linear(2, 2).double())
+    with dm.Engine("cuda") as engine, torch.no_grad(), torch.cuda.graph(graph):
+        model.bias.fill_(5)
+        for call, arguments in ((load_module, [state]), (save_module, [path]), (front.flatten_module, [])):
+            with pytest.raises(dm.UnsupportedError, match="capturing"):
+                call(model, engine, *arguments)
+    graph.replay()
+    assert model.bias.tolist() == [5, 5]
+
+
 def test_a_modules_own_tensors_may_be_its_source(engine, device):
     model = nn.ParameterDict({name: torch.randn(1 << 21) for name in "abc"}).to(device)
     old, own = state_of(model), model.state_dict()

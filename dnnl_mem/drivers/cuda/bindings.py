@@ -147,6 +147,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuGetErrorString": (c_int, _WORD),
     "cuDeviceGetCount": (_WORD,),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetUuid": (c_char_p, c_int),
     "cuDeviceGetAttribute": (_WORD, c_int, c_int),
     "cuDeviceTotalMem_v2": (_WORD, c_int),
     "cuDeviceCanAccessPeer": (_WORD, c_int, c_int),

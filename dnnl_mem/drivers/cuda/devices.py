@@ -11,6 +11,7 @@ from dnnl_mem.drivers.cuda.status import ask, describe, error_for
 from dnnl_mem.errors import DeviceNotFoundError
 
 _OLDEST_VERSION = 11020
+_UUID_BYTES = 16
 
 _INIT_REMEDIES: dict[int, str] = {
     Status.NO_DEVICE: "check nvidia-smi and CUDA_VISIBLE_DEVICES",
@@ -57,6 +58,14 @@ def count_devices() -> int:
 
 def device_name(device: int) -> str:
     return f"cuda:{device}"
+
+
+def uuid_of(device: int) -> bytes:
+    """It is the same in every process, unlike the ordinal."""
+    cuda, uuid = load(), create_string_buffer(_UUID_BYTES)
+    if status := cuda.cuDeviceGetUuid(uuid, device):
+        raise error_for(cuda.cuDeviceGetUuid, status)
+    return uuid.raw
 
 
 def read_attribute(device: int, attribute: DeviceAttribute) -> int:

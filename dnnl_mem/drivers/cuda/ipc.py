@@ -15,6 +15,7 @@ from functools import partial
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.cuda.bindings import CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as _DESCRIPTOR
 from dnnl_mem.drivers.cuda.context import CudaContext
+from dnnl_mem.drivers.cuda.devices import count_devices, device_name, uuid_of
 from dnnl_mem.drivers.cuda.virtual_memory import CudaVirtualMemory
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.drivers.native import removing
@@ -45,10 +46,15 @@ class CudaIpc(Ipc):
 
     def export(self, address: int, importer: int) -> tuple[bytes, int | None]:
         page, _ = self._pages[address]
+        uuid = uuid_of(self._context.device)
         descriptor = self._context.ask(c_int, self._cuda.cuMemExportToShareableHandle, page, _DESCRIPTOR, 0)
         # A program that this process runs must not keep the memory alive.
         os.set_inheritable(descriptor, False)
-        return b"", descriptor
+        return uuid, descriptor
+
+    def home(self, payload: bytes) -> str | None:
+        devices = (self._context.device, *range(count_devices()))
+        return next((device_name(device) for device in devices if uuid_of(device) == payload), None)
 
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
         if descriptor is None:

@@ -52,6 +52,7 @@ class LevelZeroContext:
         self.is_default = self.handle == platform.default_context
         self.members: list[Device] = []
         self._closing = False
+        # We have mapped pages, or have been given the address of another library's.
         self.has_pages = False
         self.lists: dict[int, CommandList] = {}
         self.events = Events(self.ze, self.handle)
@@ -179,7 +180,8 @@ class LevelZeroContext:
         """Record new memory and make it resident as the settings say, also on devices that join later."""
         if kind is not Kind.HOST:
             _allocated_in[address] = self
-        self.has_pages |= paged
+        if paged:
+            self.has_pages = True
         # Making a page resident on a peer imports it there, for longer than it is mapped.
         residency = min(self._residency[kind], Residency.OWN if paged else Residency.PEERS)
         if residency is not Residency.NONE:

@@ -57,6 +57,7 @@ class Device:
     index: int
     """The number of the GPU, which its sub-devices share."""
     parent: Device | None
+    uuid: bytes
     info: DeviceInfo
     budget: Budget
     watchdog: Watchdog
@@ -208,6 +209,7 @@ def _add_device(
         handle=handle,
         index=index,
         parent=parent,
+        uuid=bytes(properties.uuid),
         info=info,
         budget=Budget(name, info.total_memory, larger_budget),
         watchdog=Watchdog(ze, handle),

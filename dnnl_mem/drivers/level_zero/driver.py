@@ -57,7 +57,7 @@ class LevelZeroDriver(Driver):
         if device.virtual_page_size is not None:
             self.virtual_memory = LevelZeroVirtualMemory(self._context, device, device.virtual_page_size)
         if "ipc" in self.info.abilities:
-            self.ipc = DmaBufIpc(self._context, self._memory, self.info.kinds)
+            self.ipc = DmaBufIpc(self._context, self._memory, device)
 
     def allocate(
         self, kind: Kind, nbytes: int, options: object = None, device_read_only: bool = False

@@ -21,6 +21,7 @@ from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.groups import Ipc
 from dnnl_mem.drivers.level_zero import api
 from dnnl_mem.drivers.level_zero.context import LevelZeroContext
+from dnnl_mem.drivers.level_zero.discovery import Device
 from dnnl_mem.drivers.level_zero.memory import Memory
 from dnnl_mem.errors import InvalidArgumentError, UnsupportedError
 
@@ -54,10 +55,11 @@ def _duplicate(descriptor: int) -> int:
 class DmaBufIpc(Ipc):
     granularity = 64 << 10
 
-    def __init__(self, context: LevelZeroContext, memory: Memory, kinds: tuple[Kind, ...]) -> None:
-        self.kinds = tuple(kind for kind in kinds if kind is not Kind.SHARED)
+    def __init__(self, context: LevelZeroContext, memory: Memory, device: Device) -> None:
+        self.kinds = tuple(kind for kind in device.info.kinds if kind is not Kind.SHARED)
         self._context = context
         self._memory = memory
+        self._device = device
         self._lent: dict[int, _Lent] = {}
 
     def allocate(self, kind: Kind, nbytes: int) -> int:
@@ -74,7 +76,11 @@ class DmaBufIpc(Ipc):
             # Some drivers open a new descriptor for each request, so ask once.
             if address not in self._lent:
                 self._lent[address] = _Lent(self._descriptor(address))
-            return b"", os.dup(self._lent[address].number)
+            return self._device.uuid, os.dup(self._lent[address].number)
+
+    def home(self, payload: bytes) -> str | None:
+        devices = (self._device, *self._device.platform.devices.values())
+        return next((device.info.name for device in devices if device.uuid == payload), None)
 
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
         if descriptor is None:

@@ -36,13 +36,12 @@ class ListLock:
         self._lock = threading.RLock()
         self._sections = 0
 
-    def call(self, function: Callable[[], _T]) -> _T:
-        """Call a native or built-in function, after any exclusive section of another thread."""
-
-        def attempt() -> list[_T]:
-            return [*calls_under(self._lock, (function,), _SLICE_SECONDS)]
-
-        while not (results := page_lock.try_to_append(attempt)):
+    def call(self, function: Callable[[], _T], addresses: Iterable[int] = ()) -> _T:
+        """Call a native or built-in function on this memory, after another thread's exclusive section."""
+        attempt = page_lock.guarded(
+            lambda: [*calls_under(self._lock, (function,), _SLICE_SECONDS)], addresses
+        )
+        while not (results := attempt()):
             _make_postponed_calls()
         return results[0]
 

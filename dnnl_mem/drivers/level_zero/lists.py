@@ -16,7 +16,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_void_p
 from functools import partial
 from operator import call, itemgetter
@@ -94,23 +94,27 @@ class CommandList:
             self._follow(helper)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
-        self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes)
+        self._append_in_order("zeCommandListAppendMemoryCopy", dst, src, nbytes, on=(dst, src))
 
     def copy_region(
         self, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int
     ) -> None:
         region = byref(api.CopyRegion(width=width, height=height, depth=1))
         sides = (dst, region, dst_pitch, 0, src, region, src_pitch, 0)
-        self._append_in_order("zeCommandListAppendMemoryCopyRegion", *sides)
+        self._append_in_order("zeCommandListAppendMemoryCopyRegion", *sides, on=(dst, src))
 
     def fill(self, address: int, pattern: bytes, nbytes: int) -> None:
         if len(pattern) > 1:
             self._make_room_for_pattern()
         for start, size in fills.pieces(address, len(pattern), nbytes):
-            self._append_in_order("zeCommandListAppendMemoryFill", start, pattern, len(pattern), size)
+            self._append_in_order(
+                "zeCommandListAppendMemoryFill", start, pattern, len(pattern), size, on=(start,)
+            )
 
-    def launch(self, kernel: int, groups: int) -> None:
-        self._append_in_order("zeCommandListAppendLaunchKernel", kernel, byref(api.GroupCount(groups, 1, 1)))
+    def launch(self, kernel: int, groups: int, addresses: Iterable[int]) -> None:
+        self._append_in_order(
+            "zeCommandListAppendLaunchKernel", kernel, byref(api.GroupCount(groups, 1, 1)), on=addresses
+        )
 
     def record(self) -> int:
         """An event that follows the work so far. It does not wait for an exclusive section to end."""
@@ -245,13 +249,15 @@ class CommandList:
         barrier = proxy_list._bind(_BARRIER, proxy, *_waiting_for(event))
         return self._events.postpone(proxy, Postponed(proxy_list._lock, barrier, signal))
 
-    def _append_in_order(self, name: str, *args: object) -> None:
+    def _append_in_order(self, name: str, *args: object, on: Iterable[int] = ()) -> None:
+        """`on` has an address in each piece of memory that the command uses."""
         if self._in_order:
-            self._append(name, *args, *_NO_EVENTS)
+            if status := self._lock.call(self._bind(name, *args, *_NO_EVENTS), on):
+                raise failure(name, status)
             return
         calls = self._bind(_BARRIER, *_NO_EVENTS), self._bind(name, *args, *_NO_EVENTS)
         failures = filter(itemgetter(1), zip((_BARRIER, name), map(call, calls), strict=True))
-        if first := self._lock.call(partial(next, failures, None)):
+        if first := self._lock.call(partial(next, failures, None), on):
             raise failure(*first)
         # This orders later foreign commands. A failure is ignored, because ours is queued already.
         self._call(_BARRIER, *_NO_EVENTS)

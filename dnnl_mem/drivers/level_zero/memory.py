@@ -103,7 +103,9 @@ class Memory:
         base, size = bounds
         if self._context.belongs_elsewhere(base):
             return Allocation(Kind.UNKNOWN)
-        return Allocation(kind, base, size, name, paged=kind is Kind.DEVICE and self._is_reserved(base, size))
+        if paged := kind is Kind.DEVICE and self._is_reserved(base, size):
+            self._context.has_pages = True
+        return Allocation(kind, base, size, name, paged)
 
     def offset(self, address: int) -> int:
         """How far `address` lies into its allocation, mapping or import; 0 in pageable memory."""

@@ -75,7 +75,9 @@ class Module:
                 else:
                     pointer = byref(c_void_p(argument)) if argument else None
                     self._ze.call("zeKernelSetArgumentValue", kernel, index, _POINTER_BYTES, pointer)
-            commands.launch(kernel, launch.groups)
+            commands.launch(
+                kernel, launch.groups, [each for each in launch.arguments if isinstance(each, int)]
+            )
         finally:
             idle.append(kernel)
 

@@ -165,3 +165,10 @@ def test_a_peers_memory_is_wrapped_only_if_the_pair_is_sound(pair, fake_cuda, co
         else:
             first.service_stream.fill(loan[::2], 7)
             assert np.array_equal(theirs.download()[::2], np.full(SIZE // 2, 7))
+
+
+def test_another_devices_shared_memory_is_refused_on_a_corrupting_board(pair, fake_cuda):
+    fake_cuda.fake_corrupt_peers(True)
+    storage = pair[0].allocate(SIZE, shareable=True)
+    with pytest.raises(dm.UnsupportedError, match="on cuda:0"):
+        pair[1].open_ipc(storage.export_ipc())

@@ -140,10 +140,24 @@ def test_another_threads_engine_does_not_finish_the_drop_on_the_list(stream):
         elsewhere(lambda: dm.Engine("cpu").service_stream.wait())
 
 
-def test_a_dropped_map_is_written_back_by_the_next_call(stream):
-    view = stream.engine.upload(np.zeros(64, np.uint8), stream=stream)
-    held = [view.map().array]
+@pytest.mark.parametrize("access", ["read_write", "discard"])
+@pytest.mark.parametrize("nbytes", [64, 9 << 20])
+def test_a_dropped_map_is_written_back_at_once_on_another_list(stream, access, nbytes):
+    view = stream.engine.empty(nbytes, np.uint8, stream=stream)
+    stream.fill(view, 1)
+    held = [view[::2].map(access=access).array]
     held[0][:] = 7
     with untouched(stream), warnings.catch_warnings(action="ignore", category=dm.UnmappedWarning):
         elsewhere(held.clear)
-    assert view.download().tolist() == [7] * 64
+        assert stream.engine.map_manager.mappings() == []
+    assert (view.download().reshape(-1, 2) == (7, 1)).all()
+
+
+@pytest.mark.rig("fake_level_zero")
+def test_a_trim_on_another_thread_frees_the_memory_without_the_list(stream, fake):
+    with dm.Engine("level_zero:0") as rival:
+        unpooled(stream)
+        assert fake.live()["allocation"]
+        with untouched(stream):
+            elsewhere(rival.trim)
+        assert "allocation" not in fake.live()

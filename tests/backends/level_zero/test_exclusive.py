@@ -95,9 +95,9 @@ def test_no_block_comes_between_a_command_and_its_barrier(bench, fake, monkeypat
     driver, stream, address = bench.driver, new_list(bench), bench.allocate(Kind.HOST, 1)
     violations = fake.violations()
 
-    def call_and_let_a_block_in(lock, function):
+    def call_and_let_a_block_in(lock, *arguments):
         monkeypatch.undo()
-        status = lock.call(function)
+        status = lock.call(*arguments)
         with driver.exclusive(stream):
             foreign_fill(stream, address, b"a")
         return status

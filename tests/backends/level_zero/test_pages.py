@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from dnnl_mem.drivers.base import Direction
+from dnnl_mem.drivers.base import Direction, Kind
 from dnnl_mem.drivers.level_zero import discovery, page_lock
 from tests.backends.level_zero.support import on_fakes
 
@@ -62,6 +62,14 @@ def test_no_page_changes_while_another_thread_appends(bench, pages, append):
         assert run_during(driver._ze, f"zeCommandListAppendMemory{append}", work, change)
     for name, change in (("zeVirtualMemMap", map_page), ("zeVirtualMemUnmap", unmap_page)):
         assert run_during(driver._ze, name, change, work)
+
+
+@on_fakes
+def test_a_change_waits_for_no_command_on_other_memory(bench, pages):
+    address = bench.allocate(Kind.DEVICE, 64)
+    work = lambda: bench.driver.fill(bench.stream, address, b"x", 64)  # noqa: E731
+    for change in pages[1:]:
+        assert not run_during(bench.driver._ze, "zeCommandListAppendMemoryFill", work, change)
 
 
 @on_fakes

@@ -1,5 +1,6 @@
 """Two cards under Intel's driver: what it imports, what it remembers, and boards that corrupt peer copies."""
 
+import contextlib
 import gc
 import json
 import logging
@@ -118,6 +119,22 @@ def test_a_board_that_corrupts_is_found_out_once(cards, corrupting, caplog):
     assert second.wrap(source.data_handle, MIB, owner=source).kind is dm.Kind.UNKNOWN
 
 
+@pytest.mark.parametrize("corrupt", [False, True])
+def test_another_cards_shared_memory_opens_only_over_a_sound_link(cards, xe, corrupt):
+    first, second = cards
+    first.service_stream.copy(storage := first.allocate(MIB, shareable=True), noise(MIB))
+    xe.corrupt_peer_copies(corrupt)
+    try:
+        with (
+            pytest.raises(dm.UnsupportedError, match="on level_zero:0")
+            if corrupt
+            else contextlib.nullcontext()
+        ):
+            assert_same(second.open_ipc(storage.export_ipc()).view("u1").download(), noise(MIB))
+    finally:
+        xe.corrupt_peer_copies(False)
+
+
 def check(capsys, monkeypatch):
     monkeypatch.setattr(layout_trips, "HUGE", 4 << 20)
     status = main(["check", "level_zero", "--json"])
@@ -150,6 +167,9 @@ def test_a_user_outside_the_render_group_is_told_so_by_both_kinds_of_engine():
             dm.Engine("level_zero")
         with pytest.warns(RuntimeWarning, match=remedy):
             assert dm.Engine().info.backend != "level_zero"
+        from dnnl_mem.cli import main
+        assert main(["check"]) == 1
     """
     result = run_python(code, env={"XE_EACCES": "1"})
     assert result.returncode == 0, result.stderr
+    assert "FAILED   choice of device" in result.stdout

@@ -49,6 +49,14 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+/* cuda.h gives this name to a later version of the function. */
+#undef cuDeviceGetUuid
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
+    ENTER_DEVICE;
+    memset(uuid, device + 1, sizeof *uuid);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ENTER_DEVICE;
     *value = attribute == CU_DEVICE_ATTRIBUTE_MAX_PITCH ? MAX_PITCH : attribute != missing_attribute;

@@ -162,6 +162,7 @@ ze_result_t zeDeviceGetProperties(ze_device_handle_t handle, ze_device_propertie
     properties->timerResolution = in_ticks ? TICKS_PER_SECOND : 1000000000 / TICKS_PER_SECOND;
     properties->timestampValidBits = CLOCK_BITS;
     properties->kernelTimestampValidBits = 32;
+    properties->uuid.id[0] = 1 + (device - devices);
     strcpy(properties->name, "Fake Level Zero GPU");
     ze_device_usablemem_size_ext_properties_t *usable =
         extension(properties->pNext, ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES);
