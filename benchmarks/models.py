@@ -107,13 +107,20 @@ def update(folder):
     return in_new_process(update_in_turn, folder)
 
 
+def run_python_until(future):
+    """As a training loop of small steps does, this keeps the GIL for as long as it may."""
+    while not future.done():
+        sum(range(1000))
+    future.result()
+
+
 def save_repeatedly(folder, saver):
     state = {f"tensor.{n}": torch.randn(8 * MIB, device="cuda") for n in range(SAVED_BYTES // (32 * MIB))}
     engine, _ = attach()
     writer = dcp.FileSystemWriter(folder / "saved", cache_staged_state_dict=saver.endswith("pinned"))
 
     def save():
-        if saver == "save_module":
+        if saver.startswith("save_module"):
             return save_module(state, engine, folder / "saved/state.safetensors", wait=False)
         return dcp.async_save(state, storage_writer=writer, no_dist=True)
 
@@ -122,7 +129,10 @@ def save_repeatedly(folder, saver):
         (folder / "saved").mkdir(exist_ok=True)
         stall, future = seconds(save)
         stalls.append(stall)
-        totals.append(stall + seconds(future.result)[0])
+        totals.append(
+            stall
+            + (seconds(run_python_until, future) if saver.endswith("busy") else seconds(future.result))[0]
+        )
         shutil.rmtree(folder / "saved")
     columns = ("first stall", "second stall", "first on disk", "second on disk")
     return {"saver": saver, **dict(zip(columns, stalls + totals, strict=True))}
@@ -130,7 +140,7 @@ def save_repeatedly(folder, saver):
 
 def save(folder):
     """A background save of 6 GiB, in seconds"""
-    for saver in ("save_module", "async_save", "async_save, pinned"):
+    for saver in ("save_module", "save_module, busy", "async_save", "async_save, pinned"):
         yield in_new_process(save_repeatedly, folder, saver)
 
 
