@@ -12,6 +12,7 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,8 +26,6 @@ from dnnl_mem.interop._contents import no_modes, source_of, span
 from dnnl_mem.interop._matching import IncompatibleKeys, match
 from dnnl_mem.interop._packing import Extent, overlap_groups
 from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation, synchronize
-
-_TORCH_DTYPES = [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
 
 
 @outside_compilation
@@ -123,11 +122,16 @@ def _from_view(view: dm.TensorView) -> object:
 def _torch_dtype(name: str, source: Any, likely: torch.dtype, importer: Importer) -> torch.dtype:
     """Without `ml_dtypes`, only its metadata tells a narrow float from an unsigned integer."""
     ours = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
-    for dtype in (likely, *_TORCH_DTYPES):
+    for dtype in (likely, *_all_dtypes()):
         with contextlib.suppress(dm.InvalidArgumentError):
             if (found := importer.dtype(name, dtype)) == ours and found.metadata == ours.metadata:
                 return dtype
     raise dm.InvalidArgumentError(f"{name!r} has {source.dtype}, which torch lacks; convert it first")
+
+
+@functools.cache
+def _all_dtypes() -> list[torch.dtype]:
+    return [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
 
 
 def _distinct(loads: list[Load]) -> list[Load]:

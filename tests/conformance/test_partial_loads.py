@@ -191,7 +191,7 @@ def test_bad_arguments_are_refused_before_anything_moves(engine, file):
     into = {"a": zeros(engine)}
     with dm.open_safetensors(file) as checkpoint, dm.Engine("cpu") as other:
         for error, path, options in [
-            (TypeError, {"a": checkpoint["a"], "b": B}, {}),
+            (TypeError, {"a": checkpoint["a"], "b": B.tolist()}, {}),
             (TypeError, {1: checkpoint["a"]}, {}),
             (TypeError, checkpoint["a"], {}),
             (TypeError, file, {"into": list(into.items())}),
