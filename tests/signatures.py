@@ -6,7 +6,16 @@ import inspect
 from typing import NamedTuple
 
 # Only the library makes these, so the parameters of their constructors are private.
-NOT_CONSTRUCTED = {"Event", "IpcHandle", "MapManager", "Mapping", "MemoryStorage", "TensorView"}
+NOT_CONSTRUCTED = {
+    "Checkpoint",
+    "FileTensor",
+    "Event",
+    "IpcHandle",
+    "MapManager",
+    "Mapping",
+    "MemoryStorage",
+    "TensorView",
+}
 
 
 class Parameter(NamedTuple):

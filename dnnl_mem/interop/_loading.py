@@ -3,9 +3,6 @@
 Invariants:
 
 - Every refusal comes before anything moves.
-- A tensor's bytes are written where they lie. It is never rebound, so graphs, optimizers and views stay good.
-- What needs no cast and comes from a file or the host moves in one transfer for each device. torch copies the
-  rest, after that transfer has waited for all work on it.
 - A source is read as it was before the call, even where it is the module's own memory.
 """
 
@@ -21,11 +18,12 @@ import numpy as np
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._casting import Load, agree, cast_on_host, load_and_cast, new_scratch
+from dnnl_mem.interop._casting import Load, agree, cast_on_host
 from dnnl_mem.interop._contents import no_modes, source_of, span
 from dnnl_mem.interop._matching import IncompatibleKeys, match
 from dnnl_mem.interop._packing import Extent, overlap_groups
-from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation, synchronize
+from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation
+from dnnl_mem.interop._writing import write
 
 
 @outside_compilation
@@ -64,7 +62,7 @@ def load_module(
                 [_load(name, tensors[name], target, importer) for name, target in targets.items()]
             )
             loads = _apart(_comparable([load for load in loads if load.nbytes]), importer)
-            _move(loads, importer, _Tally(progress, sum(load.nbytes for load in loads)))
+            write(loads, importer, progress)
     return left_over
 
 
@@ -199,61 +197,3 @@ def _extent(tensor: Any) -> Extent:
     if isinstance(tensor, torch.Tensor):
         return source_of("", tensor).extent
     return Extent("cpu", *np.lib.array_utils.byte_bounds(tensor))
-
-
-def _move(loads: list[Load], importer: Importer, tally: _Tally) -> None:
-    views = {load.name: importer.view(load.name, load.target) for load in loads}
-    by_torch = [load for load in loads if isinstance(load.source, torch.Tensor)]
-    stored = [load for load in loads if not isinstance(load.source, torch.Tensor)]
-    cast = [load for load in stored if load.dtype != load.target.dtype]
-    sources = {load.name: load.source for load in stored}
-    for load in (*by_torch, *cast):
-        view = views[load.name]
-        # A write by torch conflicts with no map, so have one of ours show whether any is in the way.
-        if view.storage.engine.map_manager.mappings():
-            view.map().unmap()
-        # An empty part of it joins the transfer, which then waits for the work on it.
-        views[load.name] = view[None][:0]
-        sources[load.name] = np.empty((0, *view.shape), view.dtype)
-        if isinstance(load.source, dm.FileTensor):
-            # This raises now if the file has been closed or changed.
-            np.asarray(load.source[None][:0])
-    for load in by_torch:
-        key = f"the source of {load.name}"
-        views[key] = importer.view(load.name, load.source)[None][:0]
-        sources[key] = np.empty(views[key].shape, views[key].dtype)
-    by_device: dict[torch.device, list[Load]] = {}
-    for load in cast:
-        by_device.setdefault(load.target.device, []).append(load)
-    scratches = [new_scratch(each, views[each[0].name].storage.engine) for each in by_device.values()]
-    # A backward pass that has saved the old values now raises, as it does after `load_state_dict`.
-    for load in loads:
-        if not load.target.is_inference():
-            torch.autograd.graph.increment_version(load.target)
-    for engine in dict.fromkeys(view.storage.engine for view in views.values()):
-        into = {name: view for name, view in views.items() if view.storage.engine is engine}
-        engine.load_safetensors(sources, into=into, progress=tally.follower())
-    for each, scratch in zip(by_device.values(), scratches, strict=True):
-        load_and_cast(each, scratch, importer, tally.add)
-    for load in by_torch:
-        load.target.copy_(load.source)
-        tally.add(load.nbytes)
-    for device in dict.fromkeys(load.target.device for load in by_torch):
-        synchronize(device)
-
-
-class _Tally:
-    """Adds up the bytes of several transfers for the user's `progress`."""
-
-    def __init__(self, progress: Callable[[int, int], object] | None, total: int) -> None:
-        self._progress, self._done, self._total = progress, 0, total
-
-    def add(self, nbytes: int) -> None:
-        self._done += nbytes
-        if self._progress is not None and nbytes:
-            self._progress(self._done, self._total)
-
-    def follower(self) -> Callable[[int, int], None]:
-        """The `progress` of the next transfer."""
-        before = self._done
-        return lambda done, _: self.add(before + done - self._done)

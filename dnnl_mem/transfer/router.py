@@ -266,26 +266,28 @@ class Router:
     def _copy_blocking(self, queue: Queue, dst: Region, src: Region) -> None:
         """Copy what the device cannot queue: between two engines, two byte orders, or scattered runs."""
         (to, dst_queue), (source, src_queue) = self._route_of(queue, dst), self._route_of(queue, src)
-        if to is not source:
-            if _copy_directly(queue, dst, src, [(dst_queue, src), (src_queue, dst)]):
-                return
-            # The caller cannot order a queue of the other engine, and a small upload would follow no guest.
-            access.wait_for_users(dst.lease)
-        for each in (dst_queue, src_queue):
-            access.check_can_wait(each, "make a copy that has to pass through the host")
-        if src.lease.origin.maps_directly and src.rows is None:
-            access.on_host(
-                src_queue, (src,), 0, None, lambda: to.move(dst_queue, dst, src.host_array(), True)
-            )
-        elif dst.lease.origin.maps_directly and dst.rows is None:
-            access.on_host(
-                dst_queue, (dst,), 1, None, lambda: source.move(src_queue, src, dst.host_array(), False)
-            )
-        else:
-            for written, bounce, read in _bounces(dst, src):
-                source.move(src_queue, read, bounce, False)
-                to.move(dst_queue, written, bounce, True)
-        dst_queue.wait()
+
+        def through_host() -> None:
+            if src.lease.origin.maps_directly and src.rows is None:
+                access.on_host(
+                    src_queue, (src,), 0, None, lambda: to.move(dst_queue, dst, src.host_array(), True)
+                )
+            elif dst.lease.origin.maps_directly and dst.rows is None:
+                access.on_host(
+                    dst_queue, (dst,), 1, None, lambda: source.move(src_queue, src, dst.host_array(), False)
+                )
+            else:
+                for written, bounce, read in _bounces(dst, src):
+                    source.move(src_queue, read, bounce, False)
+                    to.move(dst_queue, written, bounce, True)
+            dst_queue.wait()
+
+        if to is source:
+            access.check_can_wait(queue, "make a copy that has to pass through the host")
+            through_host()
+        elif not _copy_directly(queue, dst, src, [(dst_queue, src), (src_queue, dst)]):
+            # The caller cannot order a queue of the other engine, so all work on both sides ends first.
+            access.on_host(None, (dst, src), 1, None, through_host)
 
     def _route_of(self, queue: Queue, region: Region) -> tuple[Router, Queue]:
         """The caller's queue serves its own engine's memory. Another's goes on its home queue."""

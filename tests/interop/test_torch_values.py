@@ -258,7 +258,8 @@ def test_the_old_bytes_go_with_the_last_import(engine):
         ranges = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
         return any(int(low, 16) <= address < int(high, 16) for low, high in ranges)
 
-    tensor = torch.ones(20 << 20)
+    # Larger than any hole that earlier tests leave in malloc's heap, so that it has a mapping of its own.
+    tensor = torch.empty(2 << 30, dtype=torch.uint8)
     view, address = engine.from_dlpack(tensor), tensor.data_ptr() + (40 << 20)
     tensor.untyped_storage().resize_(0)
     assert is_mapped(address)
