@@ -52,6 +52,10 @@ def _duplicate(descriptor: int) -> int:
     return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, min(limit // 2, 512))
 
 
+def _label(device: Device) -> bytes:
+    return device.uuid + device.info.name.encode()
+
+
 class DmaBufIpc(Ipc):
     granularity = 64 << 10
 
@@ -76,11 +80,13 @@ class DmaBufIpc(Ipc):
             # Some drivers open a new descriptor for each request, so ask once.
             if address not in self._lent:
                 self._lent[address] = _Lent(self._descriptor(address))
-            return self._device.uuid, os.dup(self._lent[address].number)
+            return _label(self._device), os.dup(self._lent[address].number)
 
     def home(self, payload: bytes) -> str | None:
-        devices = (self._device, *self._device.platform.devices.values())
-        return next((device.info.name for device in devices if device.uuid == payload), None)
+        # A mask renumbers the devices; and without sysfs, Intel's driver gives equal cards one UUID.
+        alike = [each for each in self._device.platform.devices.values() if payload.startswith(each.uuid)]
+        alike.sort(key=lambda device: _label(device) != payload)
+        return alike[0].info.name if alike else None
 
     def open(self, kind: Kind, nbytes: int, payload: bytes, descriptor: int | None) -> int:
         if descriptor is None:

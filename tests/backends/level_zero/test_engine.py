@@ -245,7 +245,9 @@ def test_without_the_compiler_a_download_of_columns_takes_as_few_calls_as_the_wh
         view = engine.upload(matrix)
         engine.service_stream.wait()
         monkeypatch.setattr(
-            CommandList, "_append_in_order", lambda *given: calls.append(given[1]) or append(*given)
+            CommandList,
+            "_append_in_order",
+            lambda *given, on: calls.append(given[1]) or append(*given, on=on),
         )
         assert np.array_equal(view[:rows, ::2].download(), matrix[:rows, ::2])
         assert [name for name in calls if "Copy" in name] == ["zeCommandListAppendMemoryCopy"]
