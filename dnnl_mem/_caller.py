@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import TypeVar
-
-_SKIPPED = ("dnnl_mem", "contextlib")
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -37,11 +36,17 @@ def finalizer(function: _Function) -> _Function:
 def in_finalizer() -> bool:
     """Whether the package was entered through one of its finalizers, and not by a call of the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_ours(frame):
+    while frame is not None and is_ours(frame.f_globals.get("__name__", "")):
         if frame.f_code in _finalizers:
             return True
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def is_ours(module: str) -> bool:
+    """Whether to skip a module's frames when looking for the user's call."""
+    return str(module).partition(".")[0] in ("dnnl_mem", "contextlib")
 
 
 def is_within(*modules: str, skip: int = 0) -> bool:
@@ -57,13 +62,9 @@ def _users_frame() -> tuple[FrameType, int]:
     """The nearest frame outside the package, and its stack level as our caller counts."""
     # `skip_file_prefixes` would do this for a warning, but needs Python 3.12.
     frame, level = sys._getframe(2), 2
-    while frame.f_back is not None and _is_ours(frame):
+    while frame.f_back is not None and is_ours(frame.f_globals.get("__name__", "")):
         frame, level = frame.f_back, level + 1
     return frame, level
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED
 
 
 def _leads_to(innermost: FrameType, modules: tuple[str, ...]) -> bool:

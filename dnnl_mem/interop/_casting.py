@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 import dnnl_mem as dm
-from dnnl_mem.interop._packing import ALIGNMENT
-from dnnl_mem.interop._tensors import Importer, synchronize
+from dnnl_mem.interop._packing import ALIGNMENT, padded
+from dnnl_mem.interop._tensors import Importer, native, synchronize
 
 # Each batch pays for starting and ending a transfer, which is about what 30 MiB cost.
 _SCRATCH_BYTES = 256 << 20
@@ -72,20 +72,20 @@ def cast_on_host(load: Load, key: _Key = (...,)) -> torch.Tensor:
     piece = load.source[key]
     if not isinstance(piece, torch.Tensor):
         array = np.asarray(piece)
-        array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), "C")
+        array = array.astype(native(array.dtype), "C")
         piece = torch.from_numpy(array.reshape(-1).view(np.uint8)).view(load.dtype).view(array.shape)
     return piece.to("cpu", load.target.dtype).contiguous()
 
 
 def new_scratch(loads: Sequence[Load], engine: dm.Engine) -> torch.Tensor:
     """From torch, whose cache may hold all that the device has left."""
-    nbytes, trimmed = min(sum(_padded(load.nbytes) for load in loads), _SCRATCH_BYTES), False
+    nbytes, trimmed = min(sum(padded(load.nbytes) for load in loads), _SCRATCH_BYTES), False
     while True:
         try:
             return torch.empty(nbytes, dtype=torch.uint8, device=loads[0].target.device)
         except torch.OutOfMemoryError as error:
             if nbytes > _LEAST_SCRATCH_BYTES:
-                nbytes = _padded(nbytes // 4)
+                nbytes = padded(nbytes // 4)
             elif trimmed:
                 raise dm.OutOfMemoryError(f"a cast needs {nbytes} bytes of scratch memory: {error}") from None
             else:
@@ -100,7 +100,7 @@ def _batches(loads: Sequence[Load], room: int) -> Iterator[list[tuple[Load, _Key
     for load in loads:
         # Smaller pieces leave less of the scratch memory unused.
         for key in _pieces(tuple(load.target.shape), load.dtype.itemsize, max(room // 8, ALIGNMENT)):
-            nbytes = _padded(load.target[key].numel() * load.dtype.itemsize)
+            nbytes = padded(load.target[key].numel() * load.dtype.itemsize)
             if used + nbytes > room:
                 yield batch
                 batch, used = [], 0
@@ -117,7 +117,3 @@ def _pieces(shape: tuple[int, ...], itemsize: int, most: int) -> Iterator[_Key]:
         yield from ((at, *key) for at in range(shape[0]) for key in _pieces(shape[1:], itemsize, most))
     elif row:
         yield from ((slice(at, at + most // row),) for at in range(0, shape[0], most // row))
-
-
-def _padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT

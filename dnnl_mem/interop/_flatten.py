@@ -26,7 +26,15 @@ import torch
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, held_by, no_modes, saved_tensors, source_of
 from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Range, Source, overlap_groups, pack, subtract
-from dnnl_mem.interop._tensors import bytes_in, outside_compilation, refuse_capture, strides_of, synchronize
+from dnnl_mem.interop._requirements import require_engine
+from dnnl_mem.interop._tensors import (
+    bytes_in,
+    is_plain,
+    outside_compilation,
+    refuse_capture,
+    strides_of,
+    synchronize,
+)
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
@@ -55,8 +63,7 @@ def flatten_module(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a Module, not {type(module).__name__}")
-    if not isinstance(engine, dm.Engine):
-        raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
+    require_engine(engine)
     null = engine.allocate(0, kind, pool=pool, shareable=shareable)
     named = dict(module.named_parameters(remove_duplicate=False))
     named.update(module.named_buffers(remove_duplicate=False))
@@ -112,7 +119,7 @@ def flatten_module(
 
 
 def _check(name: str, tensor: torch.Tensor, null: dm.MemoryStorage) -> None:
-    if not has_bytes(tensor) or tensor.is_quantized:
+    if not is_plain(tensor):
         raise dm.InvalidArgumentError(
             f"{name} is not a plain dense tensor with data; materialize it before flattening the module"
         )

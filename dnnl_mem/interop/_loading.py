@@ -22,7 +22,7 @@ from dnnl_mem.interop._casting import Load, agree, cast_on_host
 from dnnl_mem.interop._contents import no_modes, source_of, span
 from dnnl_mem.interop._matching import IncompatibleKeys, match
 from dnnl_mem.interop._packing import Extent, overlap_groups
-from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation
+from dnnl_mem.interop._tensors import Importer, check_plain, layout_of, native, outside_compilation
 from dnnl_mem.interop._writing import write
 
 
@@ -119,7 +119,7 @@ def _from_view(view: dm.TensorView) -> object:
 
 def _torch_dtype(name: str, source: Any, likely: torch.dtype, importer: Importer) -> torch.dtype:
     """Without `ml_dtypes`, only its metadata tells a narrow float from an unsigned integer."""
-    ours = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
+    ours = native(source.dtype)
     for dtype in (likely, *_all_dtypes()):
         with contextlib.suppress(dm.InvalidArgumentError):
             if (found := importer.dtype(name, dtype)) == ours and found.metadata == ours.metadata:
@@ -136,11 +136,11 @@ def _distinct(loads: list[Load]) -> list[Load]:
     """One load for each tensor. Raises if the names of a tied one have different values."""
     firsts: dict[object, Load] = {}
     for load in loads:
-        first = firsts.setdefault(_layout(load.target), load)
+        first = firsts.setdefault(layout_of(load.target), load)
         same = first.source is load.source or (
             isinstance(first.source, torch.Tensor)
             and isinstance(load.source, torch.Tensor)
-            and _layout(first.source) == _layout(load.source)
+            and layout_of(first.source) == layout_of(load.source)
         )
         if not (same or agree(first, load)):
             raise dm.InvalidArgumentError(
@@ -148,10 +148,6 @@ def _distinct(loads: list[Load]) -> list[Load]:
                 "source; untie them, or leave one out"
             )
     return list(firsts.values())
-
-
-def _layout(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _comparable(loads: list[Load]) -> list[Load]:
@@ -171,7 +167,7 @@ def _apart(loads: list[Load], importer: Importer) -> list[Load]:
     loads = [
         load
         for load in loads
-        if not (isinstance(load.source, torch.Tensor) and _layout(load.source) == _layout(load.target))
+        if not (isinstance(load.source, torch.Tensor) and layout_of(load.source) == layout_of(load.target))
     ]
     if all(isinstance(load.source, dm.FileTensor) for load in loads):
         return loads

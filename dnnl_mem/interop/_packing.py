@@ -72,7 +72,7 @@ def pack(sources: Sequence[Source]) -> Arrangement:
         start = min(extents[index].start for index in group)
         shift = nbytes - start + _padding(start, [sources[index] for index in group])
         shifts |= dict.fromkeys(group, shift)
-        nbytes = (max(extents[index].end for index in group) + shift + ALIGNMENT - 1) & -ALIGNMENT
+        nbytes = padded(max(extents[index].end for index in group) + shift)
 
     storages, moves = {}, []
     for storage_id, indices in sharers.items():
@@ -84,6 +84,10 @@ def pack(sources: Sequence[Source]) -> Arrangement:
         moves += own
     offsets = [source.extent.start + shifts[index] for index, source in enumerate(sources)]
     return Arrangement(nbytes, offsets, storages, moves)
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _moves_whole(sharers: list[Source]) -> bool:

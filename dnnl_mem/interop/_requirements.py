@@ -7,10 +7,14 @@ import re
 import dnnl_mem as dm
 
 
-def cuda_index(engine: dm.Engine, pool: dm.Pool | None, user: str) -> int:
-    """The number of the engine's CUDA device. Raises unless `user` can allocate from `pool` on it."""
+def require_engine(engine: object) -> None:
     if not isinstance(engine, dm.Engine):
         raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
+
+
+def cuda_index(engine: dm.Engine, pool: dm.Pool | None, user: str) -> int:
+    """The number of the engine's CUDA device. Raises unless `user` can allocate from `pool` on it."""
+    require_engine(engine)
     engine.allocate(0, pool=pool)  # This refuses a closed engine, a closed pool and another engine's pool.
     if engine.info.backend != "cuda":
         raise dm.UnsupportedError(f'{user} needs CUDA memory, not {engine.info.name}; use Engine("cuda")')

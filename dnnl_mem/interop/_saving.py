@@ -11,8 +11,8 @@ from concurrent.futures import Future
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._contents import no_modes, source_of
-from dnnl_mem.interop._tensors import Importer, check_plain, outside_compilation, uncompiled
+from dnnl_mem.interop._contents import no_modes
+from dnnl_mem.interop._tensors import Importer, check_plain, layout_of, outside_compilation, uncompiled
 
 _REMEDY = "save a flat mapping of names to plain tensors, and give anything else as metadata"
 
@@ -59,8 +59,8 @@ def _without_ties(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> di
     """Keep the first name of each tensor that transformers does not restore from another, else the first."""
     names: dict[object, list[str]] = {}
     for name, tensor in state.items():
-        same = source_of("", tensor).extent, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
-        names.setdefault((*same, tensor.is_neg()) if tensor.numel() else name, []).append(name)
+        same = (layout_of(tensor), tensor.is_conj(), tensor.is_neg()) if tensor.numel() else name
+        names.setdefault(same, []).append(name)
     restored = [
         re.escape(uncompiled(f"{prefix}.").lstrip(".")) + f"(?:.*\\.)?(?:{pattern.removeprefix('^')})"
         for prefix, each in module.named_modules(remove_duplicate=False)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import has_bytes, span
+from dnnl_mem.interop._requirements import require_engine
 
 _NAMES_SHOWN = 5
 
@@ -44,10 +45,14 @@ def uncompiled(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    return has_bytes(tensor) and not tensor.is_quantized
+
+
 def check_plain(name: str, tensor: object, remedy: str) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise dm.InvalidArgumentError(f"{name!r} is a {type(tensor).__name__}, not a tensor; {remedy}")
-    if not has_bytes(tensor) or tensor.is_quantized:
+    if not is_plain(tensor):
         raise dm.InvalidArgumentError(
             f"{name!r} is not a plain dense tensor with data, but a meta, lazy, sparse, quantized or wrapped "
             f"one; {remedy}"
@@ -80,8 +85,7 @@ class Importer:
     """Imports one call's tensors into an engine, or if that cannot reach them, into one on their device."""
 
     def __init__(self, engine: dm.Engine) -> None:
-        if not isinstance(engine, dm.Engine):
-            raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
+        require_engine(engine)
         self._null = engine.allocate(0)
         self._dtypes: dict[torch.dtype, np.dtype[Any]] = {}
         self._engines: dict[torch.device, dm.Engine] = {}
@@ -122,6 +126,15 @@ class Importer:
             except BufferError:
                 others[device] = dm.Engine.from_stream(torchs.current_stream(device))
         return others.get(device) or engine
+
+
+def layout_of(tensor: torch.Tensor) -> object:
+    """Equal for two tensors if they have the same elements at the same addresses."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:

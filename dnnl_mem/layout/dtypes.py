@@ -76,13 +76,15 @@ def resolve(spec: Any) -> DType:
         return dtype
     if spec is None:
         raise TypeError("dtype must be a NumPy dtype or a name such as 'float32', not None")
-    if is_torchs(spec):
-        return resolve(str(spec).removeprefix("torch."))
+    if (name := torch_name(spec)) is not None:
+        return resolve(name)
     return checked(np.dtype(spec))
 
 
-def is_torchs(spec: object) -> bool:
-    return type(spec).__name__ == "dtype" and type(spec).__module__ == "torch"
+def torch_name(spec: object) -> str | None:
+    """The name of a torch dtype, such as `"bfloat16"`; `None` for anything else."""
+    is_torchs = type(spec).__name__ == "dtype" and type(spec).__module__ == "torch"
+    return str(spec).removeprefix("torch.") if is_torchs else None
 
 
 def checked(dtype: DType) -> DType:

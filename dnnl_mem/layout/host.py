@@ -128,10 +128,9 @@ def as_array(data: object, name: str) -> tuple[Array, bool]:
 def converted(data: Any) -> Array:
     """Anything that NumPy can make an array of, and a torch tensor of a narrow float."""
     try:
-        if dtypes.is_torchs(theirs := getattr(data, "dtype", None)):
-            if (name := str(theirs).removeprefix("torch.")) in dtypes.NARROW_FLOATS:
-                bits = getattr(sys.modules["torch"], f"int{8 * dtypes.NARROW_FLOATS[name]}")
-                data = np.asarray(data.view(bits)).view(dtypes.resolve(name))
+        if (name := dtypes.torch_name(getattr(data, "dtype", None))) in dtypes.NARROW_FLOATS:
+            bits = getattr(sys.modules["torch"], f"int{8 * dtypes.NARROW_FLOATS[name]}")
+            data = np.asarray(data.view(bits)).view(dtypes.resolve(name))
         array: Array = np.asanyarray(data)
         return array
     except (TypeError, RuntimeError) as error:
