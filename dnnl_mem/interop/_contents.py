@@ -14,8 +14,9 @@ import gc
 import inspect
 import types
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, compress, repeat, tee
+from itertools import chain, compress, repeat
 from operator import call
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,6 +25,8 @@ from dnnl_mem.interop._packing import Extent, Range, Source, subtract
 # Following the references of these objects would reach the whole program.
 _NOT_FOLLOWED = (type, types.ModuleType, types.FunctionType, types.FrameType, torch.nn.Module)
 _ALL_ADDRESSES = (0, 1 << 64)
+
+_Found = TypeVar("_Found")
 
 
 @contextlib.contextmanager
@@ -54,6 +57,11 @@ def has_bytes(tensor: torch.Tensor) -> bool:
     except RuntimeError:  # The wrappers that torch.func passes have no storage.
         return False
     return not tensor.numel() or tensor.storage_offset() * tensor.itemsize + span(tensor) <= storage.nbytes()
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether this is a subclass, such as torchao's, that keeps its bytes in other tensors and says which."""
+    return bool(torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor))
 
 
 def source_of(name: str, tensor: torch.Tensor) -> Source:
@@ -140,13 +148,19 @@ def unsaved_addresses() -> list[Range]:
         each is torch.nn.Linear for each in gc.get_referrers(torch.nn.Module)
     ):
         return [_ALL_ADDRESSES]
-    # This runs wholly in C, so no other thread can run. One that was building a tuple would fail while the
-    # list of all objects referred to that tuple.
-    objects, twins = tee(chain.from_iterable(map(call, [gc.get_objects])))
-    found = list(compress(objects, map(issubclass, map(type, twins), repeat(torch.nn.Module))))
-    modules = [module for module in found if "_modules" in vars(module)]
+    modules = [module for module in instances_of(torch.nn.Module) if "_modules" in vars(module)]
     with no_modes():
         tensors = [tensor for _, tensor in held_by(zip(repeat(""), modules), torch.Tensor)]
         held = [source_of("", tensor).storage for tensor in tensors if has_bytes(tensor)]
         saved = [source_of("", tensor).extent for tensor in saved_tensors(modules)]
     return subtract([(each.start, each.end) for each in held], [(each.start, each.end) for each in saved])
+
+
+def instances_of(kind: type[_Found]) -> list[_Found]:
+    """All in this process that the collector lists."""
+    # This runs wholly in C, so no other thread can run. One that was building a tuple would fail while the
+    # list of all objects referred to that tuple.
+    objects: list[Any] = []
+    listed, cleared = map(objects.extend, map(call, [gc.get_objects])), map(call, [objects.clear])
+    found = compress(objects, map(issubclass, map(type, objects), repeat(kind)))
+    return list(chain(filter(None, listed), found, filter(None, cleared)))

@@ -22,6 +22,7 @@ from dnnl_mem.interop._casting import Load, agree, cast_on_host
 from dnnl_mem.interop._contents import no_modes, source_of, span
 from dnnl_mem.interop._matching import IncompatibleKeys, match
 from dnnl_mem.interop._packing import Extent, overlap_groups
+from dnnl_mem.interop._requirements import require_module
 from dnnl_mem.interop._tensors import Importer, check_plain, layout_of, native, outside_compilation
 from dnnl_mem.interop._writing import write
 
@@ -46,8 +47,7 @@ def load_module(
     raises `InvalidArgumentError`. So do another shape, tied weights that differ, and a source of which no
     name matches, all before anything moves. If a file fails half-way, the module is left partly written.
     """
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"module must be a Module, not {type(module).__name__}")
+    require_module(module)
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r:.80}")
     if progress is not None and not callable(progress):

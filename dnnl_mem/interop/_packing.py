@@ -135,6 +135,6 @@ def _padding(start: int, group: list[Source]) -> int:
         if (source.extent.start - widest.extent.start) % source.itemsize:
             raise dm.InvalidArgumentError(
                 f"{source.name} and {widest.name} share memory at offsets that cannot both be aligned; "
-                "clone one of them before flattening the module"
+                "clone one of them first"
             )
     return (start - widest.extent.start) % widest.itemsize

@@ -12,6 +12,13 @@ def require_engine(engine: object) -> None:
         raise TypeError(f"engine must be an Engine, not {type(engine).__name__}")
 
 
+def require_module(module: object) -> None:
+    import torch  # The CuPy front end uses this module too.
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a Module, not {type(module).__name__}")
+
+
 def cuda_index(engine: dm.Engine, pool: dm.Pool | None, user: str) -> int:
     """The number of the engine's CUDA device. Raises unless `user` can allocate from `pool` on it."""
     require_engine(engine)

@@ -70,12 +70,17 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).current_stream(device).synchronize()
 
 
-def refuse_capture(device: torch.device) -> None:
-    """Our calls wait for torch's stream, which would break its capture half-way through them."""
-    if (
+def is_capturing(device: torch.device) -> bool:
+    """Whether torch's current stream is being captured into a graph."""
+    return (
         device.type != "cpu"
         and getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)()
-    ):
+    )
+
+
+def refuse_capture(device: torch.device) -> None:
+    """Our calls wait for torch's stream, which would break its capture half-way through them."""
+    if is_capturing(device):
         raise dm.UnsupportedError(
             "torch is capturing a graph, so we cannot wait for it; do this before or after"
         )

@@ -164,8 +164,8 @@ def flatten_elsewhere(monkeypatch):
         raise ReachedTheCopy
 
     elsewhere = torch.UntypedStorage(0, device="meta")
-    monkeypatch.setattr("dnnl_mem.interop._flatten._as_torch_storage", lambda *_: elsewhere)
-    monkeypatch.setattr("dnnl_mem.interop._flatten._copy", stop)
+    monkeypatch.setattr("dnnl_mem.interop._flatten.as_torch_storage", lambda *_: elsewhere)
+    monkeypatch.setattr("dnnl_mem.interop._flatten.copy_into", stop)
     return lambda module: interop.flatten_module(module, dm.Engine("cpu"))
 
 
