@@ -9,6 +9,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -35,9 +36,9 @@ def seconds(call, *args, **options):
 def in_new_process(function, *args):
     """The server that it is forked from has imported the libraries, and has never touched the GPU."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.models"])
-    with context.Pool(1) as pool:
-        return pool.apply(function, args)
+    context.set_forkserver_preload([function.__module__])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(function, *args).result()
 
 
 def write_checkpoints(folder):
@@ -47,6 +48,10 @@ def write_checkpoints(folder):
     engine, _ = attach()
     save_module(model, engine, folder / "float32.safetensors")
     save_module(model.bfloat16(), engine, folder / "model.safetensors")
+    read_into_page_cache(folder)
+
+
+def read_into_page_cache(folder):
     for path in folder.glob("*.safetensors"):
         with open(path, "rb") as file, open("/dev/null", "wb") as nowhere:
             shutil.copyfileobj(file, nowhere, 16 * MIB)

@@ -8,9 +8,9 @@ import dnnl_mem as dm
 from tests.support import ROOT
 
 FRONT_ENDS = {
-    f"{folder}.{path.stem}": path
+    ".".join(path.relative_to(ROOT / "dnnl_mem").with_suffix("").parts): path
     for folder in ("cli", "interop")
-    for path in sorted((ROOT / "dnnl_mem" / folder).glob("*.py"))
+    for path in sorted((ROOT / "dnnl_mem" / folder).rglob("*.py"))
 }
 # No public call sets CUDA's capture mode.
 EXCEPTIONS = {"interop._mem_pool": {"dnnl_mem.drivers.cuda.context.relaxed"}}
@@ -18,6 +18,18 @@ TORCH_INTERNALS = {
     *("_C", "_DisableFuncTorch", "_python_dispatch", "_disable_current_modes", "_is_zerotensor", "_cdata"),
     *("_parameters", "_buffers", "_non_persistent_buffers_set", "_flat_weights", "_flat_weights_names"),
     *("_snapshot", "_accelerator_setAllocatorSettings", "_cuda_customAllocator", "_cuda_releasePool"),
+    *(
+        "_modules",
+        "_apply",
+        "_call_impl",
+        "_base",
+        "_version",
+        "_nnz",
+        "_make_subclass",
+        "_set_conj",
+        "_set_neg",
+    ),
+    *("_storage_Use_Count", "_DisableTorchDispatch", "_autograd", "_top_saved_tensors_default_hooks"),
 }
 NAMED_TUPLE_METHODS = {"_asdict", "_replace"}
 

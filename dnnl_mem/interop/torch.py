@@ -1,4 +1,4 @@
-"""PyTorch: running on its stream, allocating for it, and moving, updating and saving a module's weights."""
+"""PyTorch: running on its stream, allocating for it, and moving, offloading and saving a module's weights."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import dnnl_mem as dm
 from dnnl_mem.interop._flatten import flatten_module
 from dnnl_mem.interop._loading import load_module
 from dnnl_mem.interop._mem_pool import mem_pool
+from dnnl_mem.interop._offload.handle import Offload, offload
 from dnnl_mem.interop._requirements import require_torch
 from dnnl_mem.interop._saving import save_module
 
-__all__ = ["attach", "flatten_module", "load_module", "mem_pool", "save_module"]
+__all__ = ["Offload", "attach", "flatten_module", "load_module", "mem_pool", "offload", "save_module"]
 
 
 def attach(device: torch.device | str | int | None = None) -> tuple[dm.Engine, dm.Stream]:

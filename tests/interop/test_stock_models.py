@@ -25,6 +25,7 @@ pytestmark = [
     pytest.mark.timeout(300),
     # Some of the frameworks' modules use torch.jit.script.
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("one_torch_thread"),
 ]
 
 TOKENS = torch.tensor([[46, 31, 28, 48]])
@@ -282,15 +283,6 @@ def assert_follows_the_stock_loader(stock, precision, device, scratch):
         again = stock.load(folder, dtype)
         assert_same_state(again, second)
     assert torch.equal(stock_output(stock, again, dtype, device), after)
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """torch's idle threads spin, which takes cores from the other tests."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

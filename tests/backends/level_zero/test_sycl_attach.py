@@ -63,7 +63,7 @@ class XpuTensor:
 
 def attach(stream, device="xpu", *, built_with_xpu=True):
     torch = mock.NonCallableMock(__version__="2.13.0")
-    torch.cuda.MemPool = object
+    torch.cuda.MemPool = torch.autograd.Function = object
     torch.device = lambda name: SimpleNamespace(type=name)
     torch.accelerator.current_accelerator.return_value = "xpu"
     torch.version.xpu = "20260000" if built_with_xpu else None
