@@ -6,6 +6,7 @@ about 7 GB in bfloat16, in the page cache. Each row has a process of its own. TM
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -197,6 +198,8 @@ def rows_of(kind, runners):
 
 
 def main():
+    # Otherwise importing diffusers starts CUDA in the server that the processes are forked from.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     kinds, runners = {"llama": Llama, "flux": Flux}, list(RUNNERS)[1:]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=kinds, default=list(kinds))
@@ -204,10 +207,11 @@ def main():
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     arguments, results = parser.parse_args(), {"device": torch.cuda.get_device_name()}
     for name in arguments.models:
-        results[name] = rows = list(rows_of(kinds[name], arguments.runners))
-        print_table(f"{name} on {results['device']}", rows)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1))
+        for row in rows_of(kinds[name], arguments.runners):
+            results.setdefault(name, []).append(row)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results, indent=1))
+        print_table(f"{name} on {results['device']}", results[name])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import dnnl_mem as dm
-from tests.interop.helpers import run_example
+from tests.interop.helpers import pretrained, run_example
 from tests.support import ROOT, require, unavailable
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.slow, pytest.mark.timeout(300)]
@@ -25,6 +25,13 @@ def test_serving_a_random_llama_on_the_best_device(tmp_path, tied):
     moved, slept, updated, saved = run_example("serve_model.py", tmp_path).splitlines()
     assert slept.startswith("slept holding 0 MiB") and "transformers loads the folder" in saved
     assert moved.partition("generated")[2] != updated.partition("generated")[2]
+
+
+def test_smollm2_in_a_third_of_its_size():
+    placed, generated = run_example(
+        "small_card.py", pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ).splitlines()
+    assert "from 29 of 30 blocks" in placed and generated.endswith("in 85 MiB, as the whole model does")
 
 
 def train_until_killed(checkpoint, step):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dnnl_mem as dm
-from tests.interop import vision
+from tests.interop import apart
 from tests.interop.helpers import assert_inside, pretrained, tensors_of
 from tests.support import require
 
@@ -126,7 +126,7 @@ class ResNet(Stock):
     name = "timm/resnet18.a1_in1k"
 
     def load(self, folder, dtype):
-        with vision.timm() as timm:
+        with apart.timm() as timm:
             model = timm.create_model(f"local-dir:{folder}", pretrained=True)
         # timm's loader forgives some mismatches.
         with dm.open_safetensors(folder / self.file) as checkpoint:

@@ -1,8 +1,8 @@
-"""timm and torchvision, kept where nothing else finds them.
+"""Packages that are installed where nothing else finds them, since transformers imports them if it can.
 
 timm imports torchvision, whose wheel on PyPI links to CUDA and fails to import beside a CPU build of torch.
-transformers imports torchvision if it can find it, and then fails too. So the two packages are installed
-in a folder of their own, and can be imported only within `timm()`.
+torchao takes seconds to import, and writes warnings to stderr. So each has a folder of its own, and can be
+imported only within `timm()` or `torchao()`.
 """
 
 import contextlib
@@ -18,22 +18,21 @@ from pathlib import Path
 
 from tests.support import ROOT, require, unavailable
 
-PACKAGES = ("timm", "torchvision")
 hidden_modules = {}
 
 
-def install():
-    """The folder of pyproject.toml's `timm` group, which is installed on first use."""
-    group = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["timm"]
+def install(name) -> Path:
+    """The folder of one of pyproject.toml's dependency groups, which is installed on first use."""
+    group = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"][name]
     cache = ROOT / ".pytest_cache"
-    folder = cache / f"timm-{sys.implementation.cache_tag}-{zlib.crc32(repr(group).encode()):08x}"
+    folder = cache / f"{name}-{sys.implementation.cache_tag}-{zlib.crc32(repr(group).encode()):08x}"
     if not folder.exists():
         cache.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile"]
             result = subprocess.run([*pip, "--target", f"{scratch}/site", *group], capture_output=True)
             if result.returncode:
-                unavailable(f"timm cannot be installed: {result.stderr.decode()}")
+                unavailable(f"{name} cannot be installed: {result.stderr.decode()}")
             try:
                 os.rename(f"{scratch}/site", folder)
             except OSError:
@@ -44,8 +43,8 @@ def install():
 
 
 @functools.cache
-def prepare() -> Path:
-    torch, folder = require("torch"), install()
+def prepare_timm():
+    torch, folder = require("torch"), install("timm")
     try:
         torch.ops.load_library(folder / "torchvision" / "_C.so")
     except OSError:
@@ -56,13 +55,21 @@ def prepare() -> Path:
 
 
 @contextlib.contextmanager
-def timm():
-    folder = str(prepare())
-    sys.path.insert(0, folder)
-    sys.modules.update(hidden_modules)
+def importing(module, folder, packages):
+    sys.path.insert(0, str(folder))
+    sys.modules.update(hidden := hidden_modules.setdefault(module, {}))
     try:
-        yield importlib.import_module("timm")
+        yield importlib.import_module(module)
     finally:
-        sys.path.remove(folder)
-        for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
-            hidden_modules[name] = sys.modules.pop(name)
+        sys.path.remove(str(folder))
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+            hidden[name] = sys.modules.pop(name)
+
+
+def timm():
+    return importing("timm", prepare_timm(), ("timm", "torchvision"))
+
+
+def torchao():
+    """Its quantization."""
+    return importing("torchao.quantization", install("torchao"), ("torchao",))
