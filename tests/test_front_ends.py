@@ -29,7 +29,13 @@ TORCH_INTERNALS = {
         "_set_conj",
         "_set_neg",
     ),
-    *("_storage_Use_Count", "_DisableTorchDispatch", "_autograd", "_top_saved_tensors_default_hooks"),
+    *(
+        "_storage_Use_Count",
+        "_swap_tensor_impl",
+        "_DisableTorchDispatch",
+        "_autograd",
+        "_top_saved_tensors_default_hooks",
+    ),
 }
 NAMED_TUPLE_METHODS = {"_asdict", "_replace"}
 

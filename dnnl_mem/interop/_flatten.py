@@ -27,9 +27,10 @@ from dnnl_mem.interop._movable import (
     growing_buffers,
 )
 from dnnl_mem.interop._moving import (
+    Packed,
     arranged_in,
     as_torch_storage,
-    copy_into,
+    copy_bytes,
     cuda_device,
     on_device,
     rebind,
@@ -88,13 +89,14 @@ def flatten_module(
             arrangement.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
         )
         moving, saved = [tensors[name] for name in data], set(map(id, saved_tensors(list(module.modules()))))
-        storage.keep_during_sleep(unsaved(moving, sources, arrangement, saved, storage.data_handle).copy)
+        packed = Packed(moving, sources, arrangement)
+        storage.keep_during_sleep(unsaved(packed, saved, storage.data_handle).copy)
         engine.service_stream.fill(storage, 0)
         target = as_torch_storage(storage)
         check_change_of_device(module, tensors, target.device)
-        copy_into(storage, target, list(data.values()), sources, arrangement)
+        copy_bytes(engine, [(storage, target, packed._replace(tensors=list(data.values())))])
 
-        replacements = dict(zip(moving, arranged_in(target, moving, sources, arrangement), strict=True))
+        replacements = dict(zip(moving, arranged_in(target, packed), strict=True))
         offsets = dict(zip(map(id, moving), arrangement.offsets, strict=True))
         views = {
             name: storage.view(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,23 @@ from dnnl_mem.interop._tensors import bytes_in
 
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
+
+
+class Packed(NamedTuple):
+    """Tensors, where they lie now, and the places that they take in one new storage."""
+
+    tensors: list[torch.Tensor]
+    sources: list[Source]
+    arrangement: Arrangement
+
+    @property
+    def nbytes(self) -> int:
+        """Without the padding between torch storages."""
+        return sum(part.stop - part.start for part in self.arrangement.storages.values())
+
+
+Move = tuple[dm.MemoryStorage, torch.UntypedStorage, Packed]
+"""A new storage, the same memory as torch has it, and what goes there."""
 
 
 def cuda_device(storage: dm.MemoryStorage) -> torch.device | None:
@@ -43,36 +61,27 @@ def as_torch_storage(storage: dm.MemoryStorage, stream: dm.Stream | None = None)
         ) from error
 
 
-def copy_into(
-    storage: dm.MemoryStorage,
-    target: torch.UntypedStorage,
-    tensors: Sequence[torch.Tensor],
-    sources: Sequence[Source],
-    arrangement: Arrangement,
-) -> None:
+def copy_bytes(engine: dm.Engine, moves: Iterable[Move]) -> None:
     """Copy bytes, not elements: the old ones may be misaligned, or of a type that torch cannot copy."""
-    arrays, views = {}, {}
-    for number, (index, extent, offset) in enumerate(arrangement.moves):
-        old = bytes_in(tensors[index].untyped_storage(), extent.start, extent.nbytes)
-        if old.device.type == "cpu":
-            name = f"{sources[index].name} ({number})"
-            arrays[name], views[name] = (
-                np.from_dlpack(old),
-                storage.view("u1", (extent.nbytes,), offset=offset),
-            )
-        else:
-            bytes_in(target, target.data_ptr() + offset, extent.nbytes).copy_(old)
-    storage.engine.load_safetensors(arrays, into=views)
+    arrays: dict[str, Any] = {}
+    views = {}
+    for storage, target, (tensors, sources, arrangement) in moves:
+        for index, extent, offset in arrangement.moves:
+            old = bytes_in(tensors[index].untyped_storage(), extent.start, extent.nbytes)
+            if old.device.type == "cpu":
+                name = f"{sources[index].name} ({len(arrays)})"
+                arrays[name], views[name] = (
+                    np.from_dlpack(old),
+                    storage.view("u1", (extent.nbytes,), offset=offset),
+                )
+            else:
+                bytes_in(target, target.data_ptr() + offset, extent.nbytes).copy_(old)
+    engine.load_safetensors(arrays, into=views)
 
 
-def unsaved(
-    tensors: Sequence[torch.Tensor],
-    sources: Sequence[Source],
-    arrangement: Arrangement,
-    saved: Container[int],
-    address: int,
-) -> list[Range]:
+def unsaved(packed: Packed, saved: Container[int], address: int) -> list[Range]:
     """The new addresses that no checkpoint restores, such as the zeros that cuDNN reads as biases."""
+    tensors, sources, arrangement = packed
     placed = zip(tensors, sources, arrangement.offsets, strict=True)
     offsets = subtract(
         [(offset, offset + extent.nbytes) for _, extent, offset in arrangement.moves],
@@ -81,13 +90,9 @@ def unsaved(
     return [(address + start, address + end) for start, end in offsets]
 
 
-def arranged_in(
-    target: torch.UntypedStorage,
-    tensors: Sequence[torch.Tensor],
-    sources: Sequence[Source],
-    arrangement: Arrangement,
-) -> list[torch.Tensor]:
+def arranged_in(target: torch.UntypedStorage, packed: Packed) -> list[torch.Tensor]:
     """A tensor like each of these, at its new place."""
+    tensors, sources, arrangement = packed
     parts = {key: target[part] for key, part in arrangement.storages.items()}
     return [
         over(parts[source.storage_id], offset - arrangement.storages[source.storage_id].start, tensor)

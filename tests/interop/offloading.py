@@ -100,9 +100,7 @@ class Pair:
 
         def check_weights(module, _):
             if watch and id(module) in ours:
-                plain = [
-                    each for each in module.parameters(False) if type(each) in (nn.Parameter, torch.Tensor)
-                ]
+                plain = [each for each in module.parameters(False) if isinstance(each, nn.Parameter)]
                 assert all(self.is_on_the_device(each) for each in plain if each.numel()), module
 
         call, ours = call or (lambda module: module(self.x)), set(map(id, self.ours.modules()))

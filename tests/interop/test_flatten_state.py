@@ -165,7 +165,7 @@ def flatten_elsewhere(monkeypatch):
 
     elsewhere = torch.UntypedStorage(0, device="meta")
     monkeypatch.setattr("dnnl_mem.interop._flatten.as_torch_storage", lambda *_: elsewhere)
-    monkeypatch.setattr("dnnl_mem.interop._flatten.copy_into", stop)
+    monkeypatch.setattr("dnnl_mem.interop._flatten.copy_bytes", stop)
     return lambda module: interop.flatten_module(module, dm.Engine("cpu"))
 
 

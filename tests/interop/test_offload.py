@@ -59,6 +59,14 @@ def test_the_default_blocks_are_the_members_of_the_outermost_repeated_lists(devi
     assert not [name for name in pair.streamed() if "alone" in name or name.startswith("0")]
 
 
+def test_a_list_of_small_tables_that_their_parent_reads_stays_resident(device):
+    model = Stack()
+    model.tables = nn.ModuleList(nn.Embedding(1, WIDTH) for _ in range(4))
+    pair = Pair(model, device, 0)
+    pair.check(lambda module: module(pair.x, lambda blocks, x: blocks[3](x + module.tables[2].weight)))
+    assert not [name for name in pair.streamed() if "tables" in name]
+
+
 def test_only_the_named_blocks_are_streamed(device):
     model = Stack()
     pair = Pair(model, device, 0, blocks=[model.blocks[1].up, model.blocks[4], model.head])
@@ -129,12 +137,15 @@ class Listing(Block):
 
 
 class Sharing(Block):
-    """It keeps a view of a weight, and gives others away."""
+    def forward(self, x):
+        return super().forward(x), {"gain": self.gain, "row": self.down.weight[3, 5:]}
 
-    def forward(self, x, given=None):
-        if not hasattr(self, "transposed"):
-            self.transposed = self.up.weight.t()
-        return (x @ self.transposed)[:, :WIDTH].tanh(), {"gain": self.gain, "row": self.down.weight[3, 5:]}
+
+class Caching(Block):
+    def forward(self, x):
+        if not hasattr(self, "column"):
+            self.column = self.gain[:, None]
+        return super().forward(x) * self.column.t()
 
 
 UPDATING = {
@@ -154,23 +165,44 @@ def test_what_a_call_updates(device, block, host_limit):
     assert same(pair.ours.state_dict(), pair.resident.state_dict())
 
 
-def test_a_write_through_data_that_only_training_makes(device):
-    pair = Pair(Stack(writing(lambda self: self.training and self.gain.data.add_(1))).eval(), device, 0)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+def test_a_write_through_data_that_only_a_later_call_makes(device, mode):
+    def roll(module, _):
+        module.weight.data.copy_(module.weight.data.roll(4, 0))
+
+    pair = Pair(Stack(), device, 0)
     pair.check()
-    pair.check(lambda module: module.train()(pair.x))
+    for module in pair:
+        module.blocks[3].up.register_forward_pre_hook(roll)
+    with mode():
+        assert all(same(pair.ours(pair.x), pair.resident(pair.x)) for _ in range(2))
     assert same(pair.ours.state_dict(), pair.resident.state_dict())
+    assert {type(each) for each in pair.ours.parameters()} == {nn.Parameter}
 
 
-def test_a_parent_that_edits_its_blocks_during_a_call(device):
+def test_a_block_that_edits_a_parameter_behind_its_modules_back_raises(device):
+    pair = Pair(Stack(), device, 0)
+    block = pair.ours.blocks[3]
+    gain = block.gain
+    with block.register_forward_pre_hook(lambda *_: gain.data.mul_(1) is None or None):
+        with pytest.raises(dm.UnsupportedError, match="did not get from its module"):
+            pair.ours(pair.x)
+    pair.check()
+
+
+@pytest.mark.parametrize("made_in", [torch.no_grad, torch.inference_mode])
+def test_a_parent_that_edits_its_blocks_during_a_call(device, made_in):
     def editing(blocks, x):
         for block in blocks:
             block.up.weight.mul_(2)
+            block.gain.data.add_(1)
             x = block(x)
             block.down.weight.data.mul_(0.5)
         return x
 
-    pair = Pair(Stack(), device)
-    pair.check(lambda module: module(pair.x, editing))
+    with made_in():
+        pair = Pair(Stack(), device, resident=Stack())
+        pair.check(lambda module: module(pair.x, editing))
 
 
 def test_weights_that_a_block_also_holds_elsewhere_stay_resident(device):
@@ -192,6 +224,27 @@ def test_views_of_weights_that_outlive_their_blocks_call(device):
 
     pair = Pair(Stack(Sharing, 4), device, 0)
     pair.check(lambda module: module(pair.x, collecting))
+
+
+def test_a_view_that_a_block_keeps_goes_on_following_its_weight(device):
+    pair = Pair(Stack(Caching), device, 0.2)
+    assert "blocks.3.gain" in pair.streamed()
+    first = pair.check(lambda module: module(pair.x, [0, 3, 4, 5, 3]), times=1)
+    for module in pair:
+        module.blocks[3].gain.data.mul_(2)
+    assert not same(pair.check(lambda module: module(pair.x, [0, 3, 4, 5, 3])), first)
+    assert "blocks.3.gain" not in pair.streamed()
+
+
+def test_a_view_that_was_taken_in_a_call_that_raised(device):
+    pair, seen = Pair(Stack(), device, 0), []
+    with pair.ours.blocks[2].register_forward_hook(
+        lambda block, *_: seen.append(block.gain.detach()) or 1 / 0
+    ):
+        with pytest.raises(ZeroDivisionError):
+            pair.ours(pair.x)
+    pair.check()
+    assert same(seen, [pair.resident.blocks[2].gain])
 
 
 def test_a_view_that_cannot_be_found_raises(device):
@@ -224,12 +277,14 @@ class Odd(Block):
         )
         self.up = nn.utils.parametrizations.weight_norm(self.up)
         self.down = nn.utils.spectral_norm(self.down)
+        self.norm = torch.jit.script(self.norm)
 
     def forward(self, x):
         x = super().forward(x) @ self.strided * self.flags / self.count
         return x * self.gain.halved() ** self.gain.power + self.empty.sum()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_parameters_of_every_sort(device):
     pair = Pair(Stack(Odd), device, 0, resident=Stack(Odd))
     with torch.no_grad():
@@ -304,13 +359,14 @@ def test_data_that_is_swapped_out_and_back_keeps_its_values(device):
     assert same(pair.ours(pair.x), first)
 
 
-def test_an_edit_moves_only_the_block_that_it_touches(device):
+@pytest.mark.parametrize("name", ["blocks.3", "head"])
+def test_an_edit_moves_only_the_block_that_it_touches(device, name):
     pair = Pair(Stack(), device)
-    weight = pair.ours.blocks[3].up.weight
-    others = {name: each.data_ptr() for name, each in pair.ours.named_parameters() if "blocks.3" not in name}
+    weight = next(pair.ours.get_submodule(name).parameters())
+    earlier = {path: each for path, each in pair.ours.state_dict().items() if name not in path}
     weight.data = weight.data.clone()
     pair.check()
-    assert others.items() <= {name: each.data_ptr() for name, each in pair.ours.named_parameters()}.items()
+    assert all(pair.ours.get_parameter(path).data_ptr() == earlier[path].data_ptr() for path in earlier)
 
 
 def test_moving_or_casting_the_module_is_undone_by_its_next_call(device):
@@ -337,6 +393,15 @@ def test_state_saving_and_loading_between_calls(device, tmp_path):
     for plain in (copied, torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
         assert same(plain.state_dict(), saved)
         assert plain.cpu()(pair.x.cpu()).isfinite().all()
+
+
+def test_a_deep_copy_of_a_parametrized_layer_has_its_own_weights(device):
+    model = Stack()
+    nn.utils.parametrizations.weight_norm(model.blocks[3].up)
+    pair = Pair(model, device, 0)
+    copied = copy.deepcopy(model).to(device)
+    model.blocks[3].up.bias.data.add_(1)
+    assert same(copied(pair.x), pair.resident(pair.x))
 
 
 def test_a_call_that_raises_leaves_the_module_sound(device):
@@ -413,6 +478,7 @@ def test_models_take_turns_on_the_device(device):
             assert asleep.pool.stats().reserved == 0
             for refused in (
                 asleep.ours,
+                asleep.ours.forward,
                 asleep.ours.blocks[3],
                 lambda _, asleep=asleep: asleep.handle.close(),
             ):

@@ -75,6 +75,26 @@ def test_a_backward_pass_gives_the_right_gradients(device, block, order, host_li
     assert all(each.grad is None or each.grad.is_cpu for each in pair.ours.parameters())
 
 
+class Learning(Block):
+    def forward(self, x):
+        with torch.enable_grad():
+            self.up(x.detach()).square().sum().backward()
+        return super().forward(x)
+
+
+def with_its_slope(blocks, x):
+    return torch.autograd.grad(checkpoint(in_turn, list(blocks), x).sum(), x)[0]
+
+
+@on_each_device
+def test_a_backward_pass_within_a_call(device):
+    pair = Pair(Stack(Learning), device, 0)
+    pair.check()
+    assert same(*([block.up.weight.grad for block in module.blocks] for module in pair))
+    pair = Pair(Stack(), device, 0)
+    assert same(*(module(pair.x, with_its_slope) for module in pair))
+
+
 @on_each_device
 def test_training(device):
     pair = Pair(Stack(), device)
@@ -210,6 +230,20 @@ def test_gradients_through_compiled_blocks(device, graphs):
     assert same(*(gradients(module, pair.x) for module in pair))
 
 
+class Decaying(Block):
+    def forward(self, x):
+        self.gain.data.mul_(0.5)
+        return super().forward(x)
+
+
+@on_each_device
+def test_a_compiled_block_that_writes_to_its_weight(device, graphs):
+    pair = Pair(Stack(Decaying), device, 0)
+    in_place(pair.ours.blocks, backend=graphs)
+    with torch.no_grad():
+        assert all(same(pair.ours(pair.x), pair.resident(pair.x)) for _ in range(3))
+
+
 def from_outside(module, **options):
     return torch.compile(lambda x: module(x) + 0, **options)
 
@@ -239,6 +273,38 @@ def test_a_module_that_streams_nothing_is_compiled_whole(device, graphs):
     pair = Pair(Stack(), device, 1)
     assert same(torch.compile(pair.ours, fullgraph=True, backend=graphs)(pair.x), pair.resident(pair.x))
     assert graphs.count == 1
+
+
+@on_each_device
+def test_a_compiled_module_is_refused_while_its_pool_sleeps(device, graphs):
+    pair = Pair(Stack(), device, 1)
+    compiled = torch.compile(pair.ours, backend=graphs)
+    with torch.no_grad():
+        compiled(pair.x)
+        pair.pool.sleep()
+        with pytest.raises(dm.InvalidArgumentError, match="asleep"):
+            compiled(pair.x)
+
+
+def with_other_tensors(module, x):
+    return torch.func.functional_call(module, {name: each + 1 for name, each in module.named_parameters()}, x)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("trace", "message"),
+    [
+        (lambda module, x: torch.jit.trace(module, x, check_trace=False), "a trace cannot"),
+        (lambda module, x: torch.export.export(module, (x,), strict=False), "a trace cannot"),
+        (with_other_tensors, "functional_call"),
+    ],
+)
+def test_what_would_bypass_the_streaming_is_refused(device, trace, message):
+    pair = Pair(Stack(), device)
+    with pytest.raises(dm.Error, match=message):
+        trace(pair.ours, pair.x)
+    pair.check()
 
 
 def captured(module, x):

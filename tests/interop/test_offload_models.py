@@ -44,8 +44,8 @@ def random_model(name, dtype=torch.float32):
     return auto.from_config(CONFIGS[name]()).to(dtype).eval()
 
 
-def generate(model, **options):
-    tokens = torch.tensor(TOKENS, device=model.device)
+def generate(model, device=None, **options):
+    tokens = torch.tensor(TOKENS, device=device or model.device)
     options |= {
         "max_new_tokens": 4,
         "pad_token_id": 0,
@@ -147,6 +147,20 @@ def test_an_adapter_is_added_and_merged(device, when, safe_merge):
 
 
 @on_each_device
+def test_a_merged_adapter_that_a_later_call_unmerges(device):
+    def without_the_adapter(model):
+        with model.disable_adapter():
+            return generate(model)
+
+    pair = Pair(with_adapter(random_model("llama")), device)
+    for model in pair:
+        model.merge_adapter()
+    assert not same(pair.check(generate), pair.check(without_the_adapter))
+    pair.check(generate)
+    assert same(pair.ours.state_dict(), pair.resident.state_dict())
+
+
+@on_each_device
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_an_adapter_is_trained(device, recomputes):
     pair = Pair(with_adapter(random_model("llama")).train(), device)
@@ -167,7 +181,7 @@ def quantize():
 
 
 @on_each_device
-@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore:You are calling .generate")
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_weights_that_torchao_has_quantized_are_streamed(device, when, quantize):
     model = random_model("llama", torch.bfloat16)
@@ -176,7 +190,9 @@ def test_weights_that_torchao_has_quantized_are_streamed(device, when, quantize)
     with interop.offload(quantize(model) if when == "before" else model, engine, budget=budget) as handle:
         if when == "after":
             quantize(model.cpu())
-        assert same(generate(model), generate(resident))
+        assert same(generate(model, device), generate(resident))
+        model.model.layers[2].mlp.up_proj.cpu()
+        assert same(generate(model, device), generate(resident))
         weights = [layer.mlp.up_proj.weight for layer in model.model.layers]
         assert all(type(each) is type(resident.model.layers[0].mlp.up_proj.weight) for each in weights)
         assert all(each.device == each.qdata.device for each in weights)

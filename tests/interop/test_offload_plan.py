@@ -77,11 +77,6 @@ def test_blocks_that_cannot_be_divided_are_resident_at_even_intervals():
     assert "".join("s" if nbytes else "R" for nbytes in streamed(chosen)) == "RsRssRssRssRssRs"
 
 
-def test_a_negligible_block_takes_no_slot():
-    blocks = [[MIB], [MIB], *[LLAMA] * 4, [MIB], *[LLAMA] * 4]
-    assert streamed(plan(blocks, 3 * BLOCK + 3 * MIB)) == [0, 0, 0, *[BLOCK] * 3, 0, *[BLOCK] * 4]
-
-
 def host(root, available, files, total=64 * GIB):
     meminfo = (
         f"MemTotal: {total >> 10} kB\nMemFree: 4 kB\nMemAvailable: {available >> 10} kB\nHugePages_Total: 0\n"

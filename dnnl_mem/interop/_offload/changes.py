@@ -8,6 +8,7 @@ from operator import attrgetter, is_, methodcaller
 import torch
 
 from dnnl_mem.interop._offload.survey import Survey
+from dnnl_mem.interop._offload.wrappers import wrappers_in
 
 # `layout_of` for a whole list, with no Python code for each tensor.
 _LAYOUT = (torch.Tensor.data_ptr, torch.Tensor.size, torch.Tensor.stride, attrgetter("dtype"))
@@ -25,7 +26,8 @@ class Snapshot:
     def __init__(self, survey: Survey, intercepted: list[torch.nn.Module], device: torch.device) -> None:
         modules, buffers = list(survey.module.modules()), set(map(id, survey.module.buffers()))
         self._registries = [each for module in modules for each in (module._modules, module._parameters)]
-        self._registries += map(vars, survey.wrappers.values())
+        # `module.to` gives a wrapper another dictionary.
+        self._wrappers = [each for wrapper in survey.wrappers.values() for each in wrappers_in(wrapper)]
         self._buffers = [module._buffers for module in modules]
         self._left_to_torch = list(survey.left_to_torch.values())
         self._tensors = [tensor for tensor in survey.ours().values() if id(tensor) not in buffers]
@@ -43,7 +45,8 @@ class Snapshot:
         )
 
     def _find_members(self) -> list[object]:
-        return [*chain.from_iterable(map(_values, self._registries)), *map(_call_of, self._intercepted)]
+        registries = chain(self._registries, map(vars, self._wrappers))
+        return [*chain.from_iterable(map(_values, registries)), *map(_call_of, self._intercepted)]
 
     def _find_layouts(self) -> list[list[object]]:
         devices = [tensor.device for tensor in self._left_to_torch]

@@ -52,15 +52,15 @@ def saving(host_alias: HostAlias) -> Iterator[None]:
         detached = tensor.detach()
         return _unless_modified(detached, lambda: detached)
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
-        yield
-    finders.clear()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
+            yield
+    finally:
+        finders.clear()
 
 
 def _unless_modified(owner: torch.Tensor, unpack: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     """Autograd leaves this check to the hooks, where there are any."""
-    if owner.is_inference():
-        return unpack
     version = owner._version
 
     def checked() -> torch.Tensor:

@@ -1,12 +1,10 @@
-"""`offload`, and what it gives: intercepting a module's calls, and letting them take turns.
+"""`offload`, and what it gives: an offloaded module's life, and the turns of its calls.
 
 Invariants:
 
-- A module keeps its class, its hooks and its `forward`. We take the attribute in which `module.compile()`
-  puts its result, since torch calls that around all of those, and leaves it out of copies and pickles.
 - The outermost call holds the lock, and first places the module again if it has changed.
 - `_snapshot` is set last and cleared first. So a placement that is cut short is made again by the next call.
-- The compiler never traces a copy. A block's own compiled code runs within ours, and sees the stand-ins.
+- No tracer sees a copy. The compiler may trace a block that has its stand-ins, and runs all else eagerly.
 """
 
 from __future__ import annotations
@@ -23,16 +21,14 @@ import torch
 
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import no_modes
+from dnnl_mem.interop._offload import interception
 from dnnl_mem.interop._offload.changes import Snapshot
-from dnnl_mem.interop._offload.placement import Placement, StreamedBlock
+from dnnl_mem.interop._offload.interception import Call
+from dnnl_mem.interop._offload.placement import Placement
 from dnnl_mem.interop._offload.streaming import Streaming
 from dnnl_mem.interop._offload.survey import Survey
 from dnnl_mem.interop._requirements import require_engine, require_module, require_torch
 from dnnl_mem.interop._tensors import outside_compilation, refuse_capture
-
-_CALL = "_compiled_call_impl"
-
-_Call = Callable[..., Any]
 
 # The ids of the modules that are offloaded. A module may define equality, so it cannot be in a `WeakSet`.
 _offloaded: weakref.WeakValueDictionary[int, Offload] = weakref.WeakValueDictionary()
@@ -85,12 +81,11 @@ class Offload:
         self._is_calling = self._is_closed = False
         self._snapshot: Snapshot | None = None
         self._streaming: Streaming | None = None
-        # By a module's id: our call and the compiled one that it replaced; and the streamed blocks within it.
-        self._calls: dict[int, tuple[torch.nn.Module, _Call, _Call | None]] = {}
-        self._within: dict[int, list[int]] = {}
-        # By the id of a streamed block, or of a submodule of one that has streamed weights.
+        # This keeps the ids in `_offloaded` from being used again.
+        self._modules: list[torch.nn.Module] = []
+        # By a module's id: the streamed blocks that it holds, and the one that it needs for itself.
+        self._blocks_in: dict[int, list[int]] = {}
         self._block_of: dict[int, int] = {}
-        self._claimed: list[torch.nn.Module] = []
         self._resident_bytes = self._streamed_bytes = 0
         self._summary = "not placed"
         try:
@@ -120,14 +115,14 @@ class Offload:
             if self._is_calling:
                 raise dm.InvalidArgumentError("cannot close an offload within a call of its module")
             if not self._is_closed:
-                self._placement.check_awake()
                 refuse_capture(self._placement.device)
-                self._snapshot = self._streaming = None
-                self._placement.undo(Survey(self._module, self._paths))
-                self._intercept([])
+                with self._placement.awake():
+                    self._snapshot = self._streaming = None
+                    self._placement.undo(Survey(self._module, self._paths))
+                self._claim([], [])
                 self._is_closed, self._summary = True, "closed"
                 self._resident_bytes = self._streamed_bytes = 0
-                self._claim([])
+                self._placement.pool.trim()
 
     def __enter__(self) -> Self:
         return self
@@ -139,12 +134,13 @@ class Offload:
         return f"<Offload of {type(self._module).__name__} on {self._engine.info.name}, {self._summary}>"
 
     def _place(self) -> None:
-        self._placement.check_awake()
-        survey = Survey(self._module, self._paths)
-        chosen = self._placement.choose(survey)
-        self._snapshot = self._streaming = None
-        placed = self._placement.place(survey, chosen)
-        self._streaming = Streaming(self._engine, self._placement.device, placed)
+        refuse_capture(self._placement.device)
+        with self._placement.awake():
+            survey = Survey(self._module, self._paths)
+            chosen = self._placement.choose(survey)
+            self._snapshot = self._streaming = None
+            placed = self._placement.place(survey, chosen)
+            self._streaming = Streaming(self._engine, self._placement.device, placed, survey.blocks)
         self._resident_bytes = placed.resident_bytes
         self._streamed_bytes = sum(block.packed.nbytes for block in placed.streamed)
         pinned = sum(block.packed.nbytes for block in placed.streamed if block.pinned is not None)
@@ -153,65 +149,66 @@ class Offload:
             f"{len(placed.streamed)} of {len(survey.blocks)} blocks, {pinned:,} pinned, "
             f"{sum(slot.storage.nbytes for slot in placed.slots):,} in slots"
         )
-        inside = [(each, at) for at, block in enumerate(placed.streamed) for each in _holders(block)]
-        around = _around(self._module, survey.blocks, placed.streamed)
+        inside = [
+            (each, at) for at, block in enumerate(placed.streamed) for each in interception.inside(block)
+        ]
+        intercepted = [*interception.outside(self._module, survey.blocks), *(each for each, _ in inside)]
         self._block_of = {id(each): at for each, at in inside}
-        self._within = {id(each): [at] for each, at in inside} | {id(each): usual for each, usual in around}
-        intercepted = [each for each, _ in [*inside, *around]]
-        self._intercept(intercepted)
-        self._claim(list(self._module.modules()))
+        self._blocks_in = {
+            id(module): sorted(
+                {self._block_of[id(each)] for each in module.modules() if id(each) in self._block_of}
+            )
+            for module in intercepted
+        }
+        self._claim(list(self._module.modules()), intercepted)
         self._snapshot = Snapshot(survey, intercepted, self._placement.device)
 
-    def _claim(self, modules: list[torch.nn.Module]) -> None:
-        for key in [key for key, owner in _offloaded.items() if owner is self]:
-            del _offloaded[key]
-        self._claimed = modules
+    def _claim(self, modules: list[torch.nn.Module], intercepted: list[torch.nn.Module]) -> None:
+        """Let go of the modules that we had before, and take these."""
+        staying, before = set(map(id, intercepted)), self._modules
+        self._modules = [*before, *modules]
+        for module in before:
+            _offloaded.pop(id(module), None)
+            if id(module) not in staying:
+                interception.restore(module)
         _offloaded.update(dict.fromkeys(map(id, modules), self))
+        for module in intercepted:
+            interception.intercept(module, partial(self._new_call, module))
+        self._modules = modules
 
-    def _intercept(self, modules: list[torch.nn.Module]) -> None:
-        """Intercept these modules, and no others."""
-        wanted = {id(module): module for module in modules}
-        for key, (module, ours, compiled) in list(self._calls.items()):
-            if vars(module).get(_CALL) is ours and key not in wanted:
-                vars(module).pop(_CALL) if compiled is None else vars(module).update({_CALL: compiled})
-            if vars(module).get(_CALL) is not ours:
-                del self._calls[key]
-        for key, module in wanted.items():
-            if key not in self._calls:
-                compiled = vars(module).get(_CALL)
-                self._calls[key] = module, (ours := self._new_call(module, compiled)), compiled
-                vars(module)[_CALL] = ours
-
-    def _new_call(self, module: torch.nn.Module, compiled: _Call | None) -> _Call:
-        # A function, since `held_by` would look inside any other object, and find the slots.
+    def _new_call(self, module: torch.nn.Module, compiled: Call | None) -> Call:
         def call(*args: Any, **kwargs: Any) -> Any:
-            inner = compiled or module._call_impl
             if torch.compiler.is_dynamo_compiling() and self._may_be_traced():
-                return inner(*args, **kwargs)
+                return (compiled or module._call_impl)(*args, **kwargs)
             return self._take_turn(module, compiled, args, kwargs)
 
         return call
 
     def _may_be_traced(self) -> bool:
-        return self._streaming is not None and (len(self._streaming.running) > 0 or not self._streamed_bytes)
+        if self._streaming is None or self._placement.pool.asleep:
+            return False
+        return len(self._streaming.running) > 0 or not self._streamed_bytes
 
     @outside_compilation
-    def _take_turn(self, module: Any, compiled: _Call | None, args: Any, kwargs: Any) -> Any:
+    def _take_turn(self, module: Any, compiled: Call | None, args: Any, kwargs: Any) -> Any:
         work = partial(compiled or module._call_impl, *args, **kwargs)
         with self._lock:
             if self._is_calling:
                 return self._run(module, work)
-            if self._is_closed:
+            is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
+            if self._is_closed or (is_traced and not self._streamed_bytes):
                 return work()
+            if is_traced:
+                raise dm.UnsupportedError("a trace cannot hold streamed weights; close() the offload first")
             with torch._C.DisableTorchFunction():
                 is_current = self._snapshot is not None and self._snapshot.is_current()
-            if not is_current:
+            if not is_current or (self._streaming is not None and self._streaming.is_outdated):
                 with _undisturbed():
                     self._place()
             assert self._streaming is not None
             try:
                 self._is_calling = True
-                usual = self._within.get(id(module), [])
+                usual = self._blocks_in.get(id(module), [])
                 return self._streaming.call(id(module), usual, partial(self._run, module, work))
             finally:
                 self._is_calling = False
@@ -227,33 +224,6 @@ def _undisturbed() -> Iterator[None]:
     """None of the caller's modes applies to moving the weights."""
     with torch.inference_mode(False), no_modes():
         yield
-
-
-def _holders(block: StreamedBlock) -> list[torch.nn.Module]:
-    """The block and its submodules, where they hold streamed weights."""
-    streamed = {id(weight.parameter) for weight in block.weights}
-    # The compiler would start on our call for such a module, and so on the same code for every block.
-    compiled = {
-        id(child) for each in block.module.modules() if (child := each._modules.get("_orig_mod")) is not None
-    }
-    return [
-        each
-        for each in block.module.modules()
-        if id(each) not in compiled and not streamed.isdisjoint(map(id, each.parameters()))
-    ]
-
-
-def _around(
-    root: torch.nn.Module, blocks: list[torch.nn.Module], streamed: list[StreamedBlock]
-) -> list[tuple[torch.nn.Module, list[int]]]:
-    """The root and the other modules that hold blocks, each with the streamed ones among those."""
-    all_blocks, indices = set(map(id, blocks)), {id(block.module): at for at, block in enumerate(streamed)}
-    found = []
-    for module in root.modules():
-        held = list(map(id, module.modules()))
-        if module is root or not all_blocks.isdisjoint(held[1:]):
-            found.append((module, sorted(indices[key] for key in held if key in indices)))
-    return found
 
 
 def _size(value: Any, name: str) -> int:

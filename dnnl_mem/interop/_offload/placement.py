@@ -4,14 +4,16 @@ Invariants:
 
 - Whatever is refused is refused before a tensor moves. A first placement has all its device memory by then.
 - A tensor is rebound to new memory, and its old bytes are never written. So it has its values at every step.
-- What is in place already stays there. What is not leaves the device before anything else arrives, so the
-  budget holds throughout.
+- What is in place already stays there, so each resident tensor is an allocation of its own. All else
+  leaves the device before anything arrives, so the budget holds throughout.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from bisect import bisect
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -19,9 +21,10 @@ import torch
 import dnnl_mem as dm
 from dnnl_mem.interop._contents import saved_tensors, source_of, span
 from dnnl_mem.interop._moving import (
+    Packed,
     arranged_in,
     as_torch_storage,
-    copy_into,
+    copy_bytes,
     on_device,
     over,
     rebind,
@@ -30,38 +33,17 @@ from dnnl_mem.interop._moving import (
 from dnnl_mem.interop._offload import host_memory
 from dnnl_mem.interop._offload.plan import Plan, least_room, plan
 from dnnl_mem.interop._offload.schedule import Slot
-from dnnl_mem.interop._offload.survey import Layer, Survey, Weight, tensors_in
+from dnnl_mem.interop._offload.survey import Layer, Survey, Weight, sharing_bytes, tensors_in
 from dnnl_mem.interop._offload.wrappers import rebuilt
-from dnnl_mem.interop._packing import ALIGNMENT, Arrangement, Source, overlap_groups, pack, padded
-from dnnl_mem.interop._tensors import bytes_in, layout_of, refuse_capture, synchronize
+from dnnl_mem.interop._packing import ALIGNMENT, pack, padded
+from dnnl_mem.interop._tensors import bytes_in, layout_of, synchronize
 
 _HOST = torch.device("cpu")
 _INDEX_BYTES = 8
 
-_Key = tuple[bool, tuple[object, ...]]
-"""Whether a storage is resident, and the layouts of the tensors in it."""
-
-
-class Packed(NamedTuple):
-    """Tensors as they lie now, and the places that they would take in one storage."""
-
-    tensors: list[torch.Tensor]
-    sources: list[Source]
-    arrangement: Arrangement
-
-    @classmethod
-    def of(cls, tensors: dict[str, torch.Tensor]) -> Packed:
-        """As with `module.to`, they go on to share a torch storage only if they share bytes."""
-        sources = [source_of(name, tensor) for name, tensor in tensors.items()]
-        for group in overlap_groups({at: source.extent for at, source in enumerate(sources)}):
-            for at in group:
-                sources[at] = sources[at]._replace(storage=sources[at].extent, storage_id=group[0])
-        return cls(list(tensors.values()), sources, pack(sources))
-
-    @property
-    def nbytes(self) -> int:
-        """Without the padding."""
-        return sum(part.stop - part.start for part in self.arrangement.storages.values())
+_Tensors = dict[str, torch.Tensor]
+_Layouts = tuple[object, ...]
+"""Of the tensors in one storage, which is known by them."""
 
 
 class StreamedBlock(NamedTuple):
@@ -84,19 +66,28 @@ class Placement:
     def __init__(self, engine: dm.Engine, pool: dm.Pool | None, budget: int, host_limit: int | None) -> None:
         self._engine, self._budget, self._host_limit = engine, budget, host_limit
         self.device: torch.device = as_torch_storage(engine.allocate(1, pool=pool)).device
-        self._pool = pool or engine.default_pool
+        self.pool = pool or engine.default_pool
         # With pooling off, a block is pinned at its exact size, and unpinned when it is dropped.
         self._pinning_pool = dm.Pool(engine, max_poolable=0)
-        self._storages: dict[_Key, dm.MemoryStorage] = {}
+        self._resident: dict[_Layouts, dm.MemoryStorage] = {}
+        self._pinned: dict[_Layouts, dm.MemoryStorage] = {}
+
+    @property
+    def has_moved_any(self) -> bool:
+        return bool(self._resident or self._pinned)
+
+    def awake(self) -> contextlib.AbstractContextManager[object]:
+        """A block that the pool's sleep waits for. It raises if the pool is asleep."""
+        smallest = sorted(self._resident.values(), key=attrgetter("nbytes"))[:1]
+        return self._engine.service_stream.using(*smallest)
 
     def choose(self, survey: Survey) -> Plan:
         """What to stream. Raises if the module cannot work."""
-        refuse_capture(self.device)
         survey.check(self.device)
-        fixed = Packed.of(survey.fixed).arrangement.nbytes + _bytes_left_to_torch(survey)
+        fixed = _packed(survey.fixed).arrangement.nbytes + _bytes_left_to_torch(survey)
         blocks = [[_padded_size(layer) for layer in layers] for layers in survey.layers]
         # Padding is no weight, and must not make a budget stream that holds them all.
-        everything = Packed.of(survey.ours()).nbytes + _bytes_left_to_torch(survey)
+        everything = _packed(survey.ours()).nbytes + _bytes_left_to_torch(survey)
         if self._budget >= everything:
             return plan(blocks, sum(map(sum, blocks)))
         if self._budget < (least := min(everything, fixed + least_room(blocks))):
@@ -109,99 +100,102 @@ class Placement:
 
     def place(self, survey: Survey, chosen: Plan) -> Placed:
         """Blocks until all tensors have moved. The caller has dropped the slots of an earlier placement."""
-        staying, leaving = [survey.fixed], []
-        for block, layers, part in zip(survey.blocks, survey.layers, chosen.parts, strict=True):
-            staying.append(tensors_in([layer for at, layer in enumerate(layers) if at not in part.layers]))
-            if part.layers:
-                leaving.append((block, [layers[at] for at in sorted(part.layers)]))
-        staying = [each for each in staying if each]
-        wanted = {_key(True, each.values()) for each in staying}
-        wanted |= {_key(False, tensors_in(layers).values()) for _, layers in leaving}
-        if self._storages:
-            self.vacate(survey, wanted)
+        leaving = [
+            (block, [layers[at] for at in sorted(part.layers)])
+            for block, layers, part in zip(survey.blocks, survey.layers, chosen.parts, strict=True)
+            if part.layers
+        ]
+        on_host = [tensors_in(layers) for _, layers in leaving]
+        names = {name for each in on_host for name in each}
+        staying = sharing_bytes({name: tensor for name, tensor in survey.ours().items() if name not in names})
+        if self.has_moved_any:
+            self._vacate(survey, staying, on_host)
+            self.pool.trim()
 
-        packs = list(map(Packed.of, staying))
-        resident = [self._storages.get(_key(True, each.tensors)) or self._allocate(each) for each in packs]
+        arriving = [_packed(each) for each in staying if _layouts(each.values()) not in self._resident]
+        storages = [self._allocate(each, "device", self.pool) for each in arriving]
         slot_bytes = max((part.nbytes for part in chosen.parts), default=0)
-        slots = [Slot(self._engine, slot_bytes, ALIGNMENT, self._pool) for _ in range(chosen.slots)]
+        slots = [Slot(self._engine, slot_bytes, ALIGNMENT, self.pool) for _ in range(chosen.slots)]
         streamed = [self._keep_on_host(block, layers) for block, layers in leaving]
         saved = set(map(id, saved_tensors(list(survey.module.modules()))))
-        for storage, packed in zip(resident, packs, strict=True):
-            if _key(True, packed.tensors) not in self._storages:
-                storage.keep_during_sleep(unsaved(*packed, saved, storage.data_handle).copy)
-                self._move(packed, storage, True)
+        for storage, packed in zip(storages, arriving, strict=True):
+            storage.keep_during_sleep(unsaved(packed, saved, storage.data_handle).copy)
+        self._move(arriving, storages, self._resident)
         _move_the_rest(survey, self.device)
-        nbytes = sum(each.nbytes for each in packs) + _bytes_left_to_torch(survey)
-        return Placed(resident, nbytes, streamed, slots)
-
-    def vacate(self, survey: Survey, kept: Collection[_Key] = ()) -> None:
-        """Give up all storages but the `kept` ones, and leave their tensors in ordinary host memory."""
-        ranges = [
-            range(storage.data_handle, storage.data_handle + storage.nbytes)
-            for key, storage in self._storages.items()
-            if key not in kept
-        ]
-        _to_ordinary_memory(
-            {name: t for name, t in survey.ours().items() if any(t.data_ptr() in each for each in ranges)}
-        )
-        self._storages = {key: storage for key, storage in self._storages.items() if key in kept}
-        self._pool.trim()
+        nbytes = sum(_packed(each).nbytes for each in staying) + _bytes_left_to_torch(survey)
+        return Placed(list(self._resident.values()), nbytes, streamed, slots)
 
     def undo(self, survey: Survey) -> None:
         """Leave an ordinary CPU module."""
-        self.vacate(survey)
+        self._vacate(survey, [], [])
         _to_ordinary_memory({name: tensor for name, tensor in survey.ours().items() if not tensor.is_cpu})
         _move_the_rest(survey, _HOST)
 
-    @property
-    def has_moved_any(self) -> bool:
-        return bool(self._storages)
+    def _vacate(self, survey: Survey, resident: list[_Tensors], pinned: list[_Tensors]) -> None:
+        """Give up all storages but those of these groups, and move their tensors to ordinary memory."""
+        outdated = [
+            (storages, layouts)
+            for storages, groups in ((self._resident, resident), (self._pinned, pinned))
+            for layouts in storages.keys() - {_layouts(each.values()) for each in groups}
+        ]
+        # Between two of these edges, every other range of addresses is outdated.
+        edges = sorted(edge for storages, layouts in outdated for edge in _edges(storages[layouts]))
+        _to_ordinary_memory({name: t for name, t in survey.ours().items() if bisect(edges, t.data_ptr()) % 2})
+        for storages, layouts in outdated:
+            del storages[layouts]
 
-    def check_awake(self) -> None:
-        if self._pool.asleep:
-            raise dm.InvalidArgumentError(f"{self._pool.name} is asleep; wake() it before using its module")
-
-    def _allocate(self, packed: Packed) -> dm.MemoryStorage:
+    def _allocate(self, packed: Packed, kind: str, pool: dm.Pool) -> dm.MemoryStorage:
         nbytes, tag = packed.arrangement.nbytes, packed.sources[0].name
-        return self._engine.allocate(nbytes, alignment=ALIGNMENT, pool=self._pool, tag=tag)
+        return self._engine.allocate(nbytes, kind, alignment=ALIGNMENT, pool=pool, tag=tag)
 
     def _keep_on_host(self, block: torch.nn.Module, layers: list[Layer]) -> StreamedBlock:
-        tensors = tensors_in(layers)
-        packed = Packed.of(tensors)
-        pinned = self._storages.get(_key(False, packed.tensors))
+        packed = _packed(tensors := tensors_in(layers))
+        pinned = self._pinned.get(_layouts(packed.tensors))
         if pinned is None and (pinned := self._pin(packed)) is not None:
-            self._move(packed, pinned, False)
+            self._move([packed], [pinned], self._pinned)
         elif pinned is None:
             _to_ordinary_memory({name: tensor for name, tensor in tensors.items() if not tensor.is_cpu})
         return StreamedBlock(block, [weight for layer in layers for weight in layer], packed, pinned)
 
     def _pin(self, packed: Packed) -> dm.MemoryStorage | None:
         """By default the host is asked before each block, since the last may have freed its old memory."""
-        nbytes, tag = packed.arrangement.nbytes, packed.sources[0].name
         if self._host_limit is None:
             room = host_memory.spare_bytes()
         else:
-            room = self._host_limit - sum(each.nbytes for key, each in self._storages.items() if not key[0])
+            room = self._host_limit - sum(each.nbytes for each in self._pinned.values())
         # A driver may limit what can be pinned, whatever the host has.
         with contextlib.suppress(dm.OutOfMemoryError):
-            if nbytes <= room:
-                return self._engine.allocate(
-                    nbytes, "host", alignment=ALIGNMENT, pool=self._pinning_pool, tag=tag
-                )
+            if packed.arrangement.nbytes <= room:
+                return self._allocate(packed, "host", self._pinning_pool)
         return None
 
-    def _move(self, packed: Packed, storage: dm.MemoryStorage, is_resident: bool) -> None:
-        target = as_torch_storage(storage)
-        copy_into(storage, target, *packed)
-        replacements = arranged_in(target, *packed)
+    def _move(
+        self, groups: list[Packed], storages: list[dm.MemoryStorage], placed: dict[_Layouts, dm.MemoryStorage]
+    ) -> None:
+        moves = list(zip(storages, map(as_torch_storage, storages), groups, strict=True))
+        copy_bytes(self._engine, moves)
         # The old memory may belong to other streams, which reuse it as soon as it is dropped.
         synchronize(self.device)
-        self._storages[_key(is_resident, replacements)] = storage
-        rebind(dict(zip(packed.tensors, replacements, strict=True)))
+        for storage, target, packed in moves:
+            replacements = arranged_in(target, packed)
+            placed[_layouts(replacements)] = storage
+            rebind(dict(zip(packed.tensors, replacements, strict=True)))
 
 
-def _key(is_resident: bool, tensors: Collection[torch.Tensor]) -> _Key:
-    return is_resident, tuple(map(layout_of, tensors))
+def _packed(tensors: _Tensors) -> Packed:
+    """As with `module.to`, they go on to share a torch storage only if they share bytes."""
+    numbers = {name: number for number, group in enumerate(sharing_bytes(tensors)) for name in group}
+    sources = [source_of(name, tensor) for name, tensor in tensors.items()]
+    sources = [each._replace(storage=each.extent, storage_id=numbers[each.name]) for each in sources]
+    return Packed(list(tensors.values()), sources, pack(sources))
+
+
+def _layouts(tensors: Iterable[torch.Tensor]) -> _Layouts:
+    return tuple(map(layout_of, tensors))
+
+
+def _edges(storage: dm.MemoryStorage) -> tuple[int, int]:
+    return storage.data_handle, storage.data_handle + storage.nbytes
 
 
 def _padded_size(layer: Layer) -> int:
@@ -219,15 +213,9 @@ def _bytes_left_to_torch(survey: Survey) -> int:
 
 def _to_ordinary_memory(tensors: dict[str, torch.Tensor]) -> None:
     """One torch storage at a time, so that the host never holds all of them twice."""
-    moving, sources, arrangement = Packed.of(tensors)
-    sharers: dict[int, list[int]] = {}
-    for at, source in enumerate(sources):
-        sharers.setdefault(source.storage_id, []).append(at)
-    for key, indices in sharers.items():
-        part = arrangement.storages[key]
-        target, replacements = torch.UntypedStorage(part.stop - part.start, device=_HOST), {}
-        for at in indices:
-            tensor, extent, offset = moving[at], sources[at].extent, arrangement.offsets[at] - part.start
+    for moving, sources, arrangement in map(_packed, sharing_bytes(tensors)):
+        target, replacements = torch.UntypedStorage(arrangement.storages[0].stop, device=_HOST), {}
+        for tensor, (_, extent, *_), offset in zip(moving, sources, arrangement.offsets, strict=True):
             old = bytes_in(tensor.untyped_storage(), extent.start, extent.nbytes)
             bytes_in(target, target.data_ptr() + offset, extent.nbytes).copy_(old)
             replacements[tensor] = over(target, offset, tensor)

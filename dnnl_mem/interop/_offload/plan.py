@@ -18,8 +18,6 @@ from typing import NamedTuple
 
 # The share of a block that is streamed is chosen in this many steps.
 _STEPS = 64
-# A block that is this many times smaller than the largest would hold a slot for almost no compute.
-_NEGLIGIBLE = 16
 
 
 class Part(NamedTuple):
@@ -47,20 +45,16 @@ def least_room(blocks: Sequence[Sequence[int]]) -> int:
 
 def plan(blocks: Sequence[Sequence[int]], room: int) -> Plan:
     """The quickest way to run the blocks in `room` bytes, which are at least `least_room`."""
-    sizes = [sum(layers) for layers in blocks]
-    excess, largest = sum(sizes) - room, least_room(blocks)
-    if excess <= 0:
+    if (excess := sum(map(sum, blocks)) - room) <= 0:
         return Plan([_NOTHING] * len(blocks), 0)
-    small = {at for at, size in enumerate(sizes) if size * _NEGLIGIBLE < largest}
-    # A first block that is resident hides the first copy.
-    first = next(at for at in range(len(blocks)) if at not in small)
     parts_of = functools.cache(_parts_of)
-    for resident, slots in (({first, *small}, 2), (small, 2), (set(), 2), (set(), 1)):
-        choices = [[_NOTHING] if at in resident else parts_of(tuple(each)) for at, each in enumerate(blocks)]
+    # A first block that is resident hides the first copy.
+    for resident, slots in ((1, 2), (0, 2), (0, 1)):
+        choices = [[_NOTHING] if at < resident else parts_of(tuple(each)) for at, each in enumerate(blocks)]
         if (slot := _smallest_slot(choices, slots, excess)) is not None:
             fitting = [each[: bisect_right(each, slot, key=_size)] for each in choices]
             return Plan(_spread(fitting, excess + slots * slot), slots)
-    raise ValueError(f"a block of {largest} bytes does not fit in {room}")
+    raise ValueError(f"a block of {least_room(blocks)} bytes does not fit in {room}")
 
 
 def _parts_of(layers: tuple[int, ...]) -> list[Part]:

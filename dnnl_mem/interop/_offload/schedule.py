@@ -118,8 +118,8 @@ class Schedule:
     def _free_slot(self, wanted: list[int]) -> Slot:
         if not (free := [slot for slot in self._slots if not slot.in_use]):
             raise dm.UnsupportedError(
-                "streamed blocks call one another, and need more slots at once than there are; leave the "
-                "inner ones out of `blocks`"
+                "streamed blocks call one another, and need more slots at once than there are; raise the "
+                "budget, or leave the inner ones out of `blocks`"
             )
         return max(free, key=lambda slot: wanted.index(slot.block) if slot.block in wanted else len(wanted))
 

@@ -3,17 +3,18 @@
 Invariants:
 
 - The parameters themselves stay on the host. Only the entries in their modules change, and change back.
-- A stand-in is made for one run. Nothing refers to the slot afterwards: autograd saves the host's bytes in
-  its place, and any other view that is left, in the result for example, is given a copy.
-- What a run writes to a stand-in is written back. A write through `.data` leaves no trace in torch, so a
-  block's first run in each of its modes is checked by sums. After one such write, all its runs write back.
+- What a run writes to a stand-in is written back to the host.
+- A stand-in is made for one run, and nothing refers to the slot afterwards. Autograd saves the host's bytes
+  in its place. Any other view that is left, in the result for example, is given a copy.
+- A view that the block itself keeps must go on following its weight. So once the call has ended it views
+  the host's bytes, and the module is placed again, with that weight resident.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,102 +22,76 @@ import numpy as np
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._contents import has_bytes, held_by, instances_of, is_wrapper, no_modes
-from dnnl_mem.interop._moving import arranged_in, over
+from dnnl_mem.interop._contents import held_by, instances_of, is_wrapper, no_modes
 from dnnl_mem.interop._offload import gradients
 from dnnl_mem.interop._offload.placement import StreamedBlock
 from dnnl_mem.interop._offload.schedule import Weights
 from dnnl_mem.interop._offload.survey import Weight
+from dnnl_mem.interop._offload.views import Views, own_bytes, same_view
 from dnnl_mem.interop._offload.wrappers import rebuilt
-from dnnl_mem.interop._packing import ALIGNMENT
+from dnnl_mem.interop._offload.writes import give_version
 from dnnl_mem.interop._tensors import bytes_in, is_capturing, layout_of
 
-_version = operator.attrgetter("_version")
-
-
-class Views:
-    """One block's tensors in one slot. Each has a torch storage of its own, which counts its users."""
-
-    def __init__(self, block: StreamedBlock, slot: torch.UntypedStorage) -> None:
-        tensors, sources, arrangement = block.packed
-        # Unlike a tensor that was made in inference mode, these count their writes.
-        ordinary = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors]
-        self.device = slot.device
-        self.tensors = arranged_in(slot, ordinary, sources, arrangement)
-        self.storages = [each.untyped_storage() for each in self.tensors]
-        self.indices = {storage._cdata: at for at, storage in enumerate(self.storages)}
-        self._words = (
-            bytes_in(slot, slot.data_ptr(), arrangement.nbytes).view(-1, ALIGNMENT).view(torch.int64)
-        )
-
-    def users(self) -> list[int]:
-        return list(map(torch._C._storage_Use_Count, self.indices))
-
-    def index_of(self, tensor: torch.Tensor) -> int | None:
-        """Which of these the tensor is a view of, if any."""
-        return self.indices.get(tensor.untyped_storage()._cdata) if has_bytes(tensor) else None
-
-    def sums(self) -> torch.Tensor:
-        with no_modes():
-            return self._words.sum(0)
+_version = attrgetter("_version")
 
 
 class StandIns:
-    """The stand-ins of one block. Every method but `run` is called with `__torch_function__` disabled."""
+    """The stand-ins of one block."""
 
     def __init__(self, block: StreamedBlock) -> None:
         self._block, self._tensors = block, block.packed.tensors
+        for tensor in self._tensors:
+            give_version(tensor)
+        self._layouts, self._versions = (
+            list(map(layout_of, self._tensors)),
+            list(map(_version, self._tensors)),
+        )
+        sizes = [source.extent.nbytes for source in block.packed.sources]
+        self._on_host = list(map(own_bytes, self._tensors, sizes))
         self._indices = {id(tensor): at for at, tensor in enumerate(self._tensors)}
-        self._layouts = list(map(layout_of, self._tensors))
-        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._versions: list[int] = []
-        self._on_host = [
-            tensor.untyped_storage()[
-                (start := tensor.storage_offset() * tensor.itemsize) : start + each.extent.nbytes
-            ]
-            for tensor, each in zip(self._tensors, block.packed.sources, strict=True)
+        # Each weight with the indices of its tensors, which for all but a wrapper is the parameter's own.
+        self._weights = [
+            (each, [self._indices[id(t)] for t in each.tensors.values()]) for each in block.weights
         ]
-        self._bound: list[tuple[Weight, torch.Tensor]] = []
-        self._checked_modes: set[bool] = set()
-        self._writes_unseen = False
+        self._bound: list[tuple[Weight, list[int], torch.Tensor, int]] = []
+        self._kept: list[tuple[torch.Tensor, int]] = []
 
     def on_host(self) -> Weights:
         arrays = (np.from_dlpack(_whole(storage)).view(np.uint8) for storage in self._on_host)
         return self._block.pinned or list(zip(self._block.packed.arrangement.offsets, arrays, strict=True))
 
-    def was_edited(self) -> bool:
-        """Whether torch has written to the host's tensors since this was last asked."""
-        before, self._versions = self._versions, list(map(_version, self._versioned))
-        return before != self._versions
+    def note_versions(self) -> None:
+        self._versions = list(map(_version, self._tensors))
+
+    def is_edited(self) -> bool:
+        """Whether the host's tensors have been written since `note_versions`."""
+        return self._versions != list(map(_version, self._tensors))
 
     def run(self, views: Views, call: Callable[[], Any]) -> Any:
-        mode = self._block.module.training
-        checks = not (self._writes_unseen or mode in self._checked_modes or is_capturing(views.device))
-        sums = views.sums() if checks else None
-        users, versions = views.users(), list(map(_version, views.tensors))
+        users = views.users()
         try:
             with torch._C.DisableTorchFunction():
                 self._bind(views)
             result = self._call(views, call)
         except BaseException:
-            self._finish(views, versions, sums)
-            if views.users() != users:
-                _copy_out(views, self._held_with(None))
+            # The device may be full, so what the traceback holds is not copied.
+            self._finish(views, users, self._on_host.__getitem__, None)
             raise
-        self._finish(views, versions, sums)
-        if checks:
-            self._checked_modes.add(mode)
-        if views.users() != users:
-            self._take_back(views, users, (result, call))
+        self._finish(views, users, functools.cache(lambda at: views.storages[at].clone()), (result, call))
+        if kept := [at for at, now in enumerate(views.users()) if now > users[at]]:
+            raise dm.UnsupportedError(
+                f"something outside Python keeps a view of {self._name(kept[0])} beyond its block's call; "
+                "leave that block out of `blocks`"
+            )
         return result
 
-    def unbind(self) -> None:
-        """It may be repeated."""
-        for weight, stand_in in self._bound:
-            for module, name in weight.places:
-                if module._parameters.get(name) is stand_in:
-                    module._parameters[name] = weight.parameter
-        self._bound = []
+    def end_call(self) -> bool:
+        """Say whether the block keeps a view of a weight. It may be repeated."""
+        self._unbind()
+        for tensor, at in self._kept:
+            with no_modes():
+                tensor.data = same_view(self._on_host[at], tensor)
+        return bool(self._kept)
 
     def _call(self, views: Views, call: Callable[[], Any]) -> Any:
         is_caching = torch.is_autocast_cache_enabled()
@@ -132,84 +107,97 @@ class StandIns:
 
     def _bind(self, views: Views) -> None:
         """A parameter that the call has already replaced or rebound is left as it is."""
-
-        def view_of(tensor: torch.Tensor) -> torch.Tensor:
-            return views.tensors[self._indices[id(tensor)]]
-
-        in_place = list(map(layout_of, self._tensors)) == self._layouts
-        for weight in self._block.weights:
-            if in_place or all(
-                layout_of(t) == self._layouts[self._indices[id(t)]] for t in weight.tensors.values()
-            ):
-                self._bound.append((weight, stand_in := _stand_in(weight.parameter, view_of)))
+        layouts = list(map(layout_of, self._tensors))
+        in_place = layouts == self._layouts
+        for weight, indices in self._weights:
+            if in_place or all(layouts[at] == self._layouts[at] for at in indices):
+                stand_in = self._stand_in(weight.parameter, views)
+                self._bound.append((weight, indices, stand_in, _writes_to(stand_in, views, indices)))
                 for module, name in weight.places:
                     if module._parameters.get(name) is weight.parameter:
                         module._parameters[name] = stand_in
 
-    def _finish(self, views: Views, versions: list[int], sums: torch.Tensor | None) -> None:
+    def _stand_in(self, parameter: torch.Tensor, views: Views) -> torch.Tensor:
+        is_recorded = parameter.requires_grad and torch.is_grad_enabled()
+        if (at := self._indices.get(id(parameter))) is None:
+            stand_in = rebuilt(parameter, lambda inner: views.tensors[self._indices[id(inner)]].detach())
+            vars(stand_in).update(vars(parameter) | vars(stand_in))
+            if is_recorded:
+                return gradients.joined(parameter, stand_in)
+            return stand_in.requires_grad_(parameter.requires_grad)
+        if is_recorded:
+            stand_in = gradients.joined(parameter, views.tensors[at].detach())
+            stand_in.__class__ = type(parameter)
+        else:
+            stand_in = torch.Tensor._make_subclass(
+                type(parameter), views.tensors[at], parameter.requires_grad
+            )
+        stand_in.__dict__ = parameter.__dict__
+        return stand_in
+
+    def _unbind(self) -> None:
+        for weight, _, stand_in, _ in self._bound:
+            for module, name in weight.places:
+                if module._parameters.get(name) is stand_in:
+                    module._parameters[name] = weight.parameter
+        self._bound = []
+
+    def _finish(
+        self,
+        views: Views,
+        users: list[int],
+        storage_for: Callable[[int], torch.UntypedStorage],
+        likely: object,
+    ) -> None:
+        """Views that are left get other storages. All objects are searched only if the `likely` lack some."""
         with torch._C.DisableTorchFunction():
-            bound = self._bound
-            self.unbind()
-            for weight, stand_in in bound:
-                at = self._indices.get(id(weight.parameter))
-                if at is not None and stand_in.data_ptr() != views.storages[at].data_ptr():
-                    _adopt(stand_in, views.tensors[at], weight.parameter)
-            written = list(map(operator.ne, map(_version, views.tensors), versions))
-            if sums is not None and not torch.equal(sums, views.sums()):
-                self._writes_unseen = True
-            if self._writes_unseen or any(written):
-                self._write_back(views, written)
-
-    def _write_back(self, views: Views, written: list[bool]) -> None:
-        with no_modes():
-            for tensor, host, slot, is_written in zip(
-                self._tensors, self._on_host, views.storages, written, strict=True
-            ):
-                if is_written or self._writes_unseen:
-                    _whole(host).copy_(_whole(slot), non_blocking=is_capturing(views.device))
-                if is_written and not tensor.is_inference():
-                    torch.autograd.graph.increment_version(tensor)
-        self.was_edited()
-
-    def _host_alias(self, views: Views, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """For a view of the slot: the same view of the host's bytes, and the tensor that owns those."""
-        if (at := views.index_of(tensor)) is None:
-            return None
-        return over(self._on_host[at], tensor.storage_offset() * tensor.itemsize, tensor), self._tensors[at]
-
-    def _take_back(self, views: Views, users: list[int], likely: object) -> None:
-        _copy_out(views, self._held_with(likely))
+            is_edited = self.is_edited()
+            self._keep_changes(views)
         if views.users() != users:
-            _copy_out(views, instances_of(torch.Tensor))
-        if kept := [at for at, now in enumerate(views.users()) if now > users[at]]:
-            name = self._block.packed.sources[kept[0]].name
+            self._kept += views.move_out(_held_by(self._block.module.named_modules()), storage_for)
+            views.move_out(_held_by([("", SimpleNamespace(likely=likely))]), storage_for)
+            if views.users() != users:
+                views.move_out(instances_of(torch.Tensor), storage_for)
+        if is_edited:
             raise dm.UnsupportedError(
-                f"something outside Python keeps a view of {name} beyond its block's call; leave that block "
-                "out of `blocks`"
+                f"the block of {self._name(0)} has edited a parameter that it did not get from its module, "
+                "and so missed the edit; get it from there, or leave that block out of `blocks`"
             )
 
-    def _held_with(self, likely: object) -> Iterator[torch.Tensor]:
-        owners = [("", SimpleNamespace(likely=likely)), *self._block.module.named_modules()]
-        return (tensor for _, tensor in held_by(owners, torch.Tensor))
+    def _keep_changes(self, views: Views) -> None:
+        """Unbind, and pass on to each parameter what the run has done to its stand-in."""
+        bound = self._bound
+        self._unbind()
+        for (parameter, _, _), indices, stand_in, writes in bound:
+            if not is_wrapper(parameter) and stand_in.data_ptr() != views.storages[indices[0]].data_ptr():
+                _adopt(stand_in, views.tensors[indices[0]], parameter)
+            if _writes_to(stand_in, views, indices) != writes:
+                self._write_back(views, indices)
+            # The block has made a backward pass of its own, under a caller that records none.
+            if stand_in.is_leaf and (gradient := stand_in.grad) is not None:
+                parameter.grad = gradient.cpu() if parameter.grad is None else parameter.grad + gradient.cpu()
+
+    def _write_back(self, views: Views, indices: list[int]) -> None:
+        with no_modes():
+            for at in indices:
+                _whole(self._on_host[at]).copy_(_whole(views.storages[at]), is_capturing(views.device))
+                torch.autograd.graph.increment_version(self._tensors[at])
+        self.note_versions()
+
+    def _host_alias(self, views: Views, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        at = views.index_of(tensor)
+        return None if at is None else (same_view(self._on_host[at], tensor), self._tensors[at])
+
+    def _name(self, at: int) -> str:
+        return self._block.packed.sources[at].name
 
 
-def _stand_in(parameter: torch.Tensor, view_of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    kind, is_recorded = type(parameter), parameter.requires_grad and torch.is_grad_enabled()
-    if is_wrapper(parameter):
-        stand_in = rebuilt(parameter, lambda inner: view_of(inner).detach())
-        vars(stand_in).update(vars(parameter) | vars(stand_in))
-        return (
-            gradients.joined(parameter, stand_in)
-            if is_recorded
-            else stand_in.requires_grad_(parameter.requires_grad)
-        )
-    if is_recorded:
-        stand_in = gradients.joined(parameter, view_of(parameter).detach())
-        stand_in = stand_in if kind is torch.nn.Parameter else stand_in.as_subclass(kind)
-    else:
-        stand_in = torch.Tensor._make_subclass(kind, view_of(parameter), parameter.requires_grad)
-    stand_in.__dict__ = parameter.__dict__
-    return stand_in
+def _writes_to(stand_in: torch.Tensor, views: Views, indices: list[int]) -> int:
+    """A count that grows with each write. One to a wrapper need not show in its inner tensors."""
+    count: int = 0 if stand_in.is_inference() else stand_in._version
+    for at in indices:
+        count += views.tensors[at]._version
+    return count
 
 
 def _adopt(stand_in: torch.Tensor, view: torch.Tensor, parameter: torch.Tensor) -> None:
@@ -221,18 +209,8 @@ def _adopt(stand_in: torch.Tensor, view: torch.Tensor, parameter: torch.Tensor) 
             parameter.data = stand_in.detach()
 
 
-def _copy_out(views: Views, tensors: Iterable[torch.Tensor]) -> None:
-    """Rebind those of the tensors that view the slot to a copy."""
-    own, copy_of = set(map(id, views.tensors)), functools.cache(lambda at: views.storages[at].clone())
-    with no_modes():
-        for found in list(tensors):
-            for tensor in (found, found._base):
-                if (
-                    tensor is not None
-                    and id(tensor) not in own
-                    and (at := views.index_of(tensor)) is not None
-                ):
-                    tensor.data = over(copy_of(at), tensor.storage_offset() * tensor.itemsize, tensor)
+def _held_by(owners: Iterable[tuple[str, object]]) -> Iterator[torch.Tensor]:
+    return (tensor for _, tensor in held_by(owners, torch.Tensor))
 
 
 def _whole(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -25,6 +25,10 @@ from dnnl_mem.interop._offload.wrappers import inner_tensors
 from dnnl_mem.interop._packing import overlap_groups
 from dnnl_mem.interop._tensors import is_plain
 
+# A member of a list that is this many times smaller than the largest is no block by default. It would hold a
+# slot for almost no compute, and is often a table that its parent reads without calling it.
+_NEGLIGIBLE = 16
+
 
 class Weight(NamedTuple):
     """A parameter, each module and name that it is registered under, and the tensors that hold its bytes."""
@@ -60,7 +64,7 @@ class Survey:
     def __init__(self, module: torch.nn.Module, paths: Collection[str] | None) -> None:
         """The blocks are the submodules at `paths`, or by default the members of the outermost lists."""
         self.module = module
-        found = _members_of_lists(module) if paths is None else _at(module, paths)
+        found = _default_blocks(module) if paths is None else _at(module, paths)
         self.blocks = list({id(block): block for block in found}.values())
         named = dict([*module.named_parameters(), *module.named_buffers()])
         self.wrappers = {name: tensor for name, tensor in named.items() if is_wrapper(tensor)}
@@ -71,7 +75,8 @@ class Survey:
         ours = {name: tensor for name, tensor in tensors.items() if id(tensor) not in unfit}
         ours |= {name: tensor for name, tensor in aliases_of(module, ours).items() if tensor.numel()}
 
-        self.layers = self._streamable(inner, _unshared(ours))
+        unshared = {name for group in sharing_bytes(ours) if len(group) == 1 for name in group}
+        self.layers = self._streamable(inner, unshared)
         streamable = tensors_in(chain(*self.layers))
         distinct = {id(tensor): name for name, tensor in ours.items() if name not in streamable}
         self.fixed = {name: ours[name] for name in distinct.values()}
@@ -87,6 +92,12 @@ class Survey:
                 raise dm.InvalidArgumentError(
                     f"{name} has no data; load the whole model on the CPU, and run a lazy module once, "
                     "before offloading it"
+                )
+        for name, parameter in self.module.named_parameters():
+            if not isinstance(parameter, torch.nn.Parameter):
+                raise dm.InvalidArgumentError(
+                    f"{name} is a {type(parameter).__name__}, not a Parameter; a module cannot be offloaded "
+                    "under functional_call"
                 )
         check_change_of_device(self.module, self.ours() | self.left_to_torch | self.wrappers, device)
 
@@ -122,11 +133,11 @@ def tensors_in(layers: Iterable[Layer]) -> dict[str, torch.Tensor]:
     return {name: tensor for layer in layers for weight in layer for name, tensor in weight.tensors.items()}
 
 
-def _unshared(tensors: dict[str, torch.Tensor]) -> set[str]:
-    """The names of those whose bytes no other has."""
+def sharing_bytes(tensors: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """Group the tensors by chains of overlap."""
     names = list(tensors)
     groups = overlap_groups({at: source_of(name, tensors[name]).extent for at, name in enumerate(names)})
-    return {names[group[0]] for group in groups if len(group) == 1}
+    return [{names[at]: tensors[names[at]] for at in sorted(group)} for group in groups]
 
 
 def _places_in(
@@ -148,7 +159,19 @@ def _at(module: torch.nn.Module, paths: Collection[str]) -> list[torch.nn.Module
     return [each for path, each in module.named_modules(remove_duplicate=False) if path in paths]
 
 
+def _default_blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
+    members = list(_members_of_lists(module))
+    sizes = [
+        sum(0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in member.parameters())
+        for member in members
+    ]
+    least = max(sizes, default=0) / _NEGLIGIBLE
+    return [member for member, size in zip(members, sizes, strict=True) if size >= least]
+
+
 def _members_of_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    if _computes_weight(module):
+        return
     members = [each for each in module.children() if next(each.parameters(), None) is not None]
     if isinstance(module, torch.nn.ModuleList):
         is_list = len(members) > 1
@@ -161,12 +184,17 @@ def _members_of_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _has_weight(module: torch.nn.Module) -> bool:
-    return "weight" in module._parameters or isinstance(getattr(type(module), "weight", None), property)
+    return "weight" in module._parameters or _computes_weight(module)
+
+
+def _computes_weight(module: torch.nn.Module) -> bool:
+    """As a layer does that has adapters or a parametrization."""
+    return isinstance(getattr(type(module), "weight", None), property)
 
 
 def _is_bytes(tensor: torch.Tensor) -> bool:
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return bool(is_plain(tensor) and tensor.numel() and not (is_lazy or moves_itself(tensor)))
+    is_unresolved = tensor.is_conj() or tensor.is_neg()
+    return bool(is_plain(tensor) and tensor.numel() and not (is_unresolved or moves_itself(tensor)))
 
 
 def _reallocated_by_torch(module: torch.nn.Module) -> set[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,14 @@ def inner_tensors(name: str, tensor: Any) -> dict[str, torch.Tensor]:
     for attribute in tensor.__tensor_flatten__()[0]:
         found |= inner_tensors(f"{name}.{attribute}", getattr(tensor, attribute))
     return found
+
+
+def wrappers_in(tensor: Any) -> Iterator[torch.Tensor]:
+    """The tensor if it is a wrapper, and those within it."""
+    if is_wrapper(tensor):
+        yield tensor
+        for attribute in tensor.__tensor_flatten__()[0]:
+            yield from wrappers_in(getattr(tensor, attribute))
 
 
 def rebuilt(tensor: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
