@@ -147,7 +147,7 @@ def link_speed():
         torch.empty(GIB, dtype=torch.uint8, pin_memory=True),
         torch.empty(GIB, dtype=torch.uint8, device=CUDA),
     )
-    return GIB / min(seconds(device.copy_, host, non_blocking=True)[0] for _ in range(4))
+    return GIB / statistics.median(seconds(device.copy_, host, non_blocking=True)[0] for _ in range(STEPS))
 
 
 @torch.no_grad()

@@ -78,7 +78,9 @@ class Offload:
     ) -> None:
         self._module, self._engine, self._paths, self._placement = module, engine, paths, placement
         self._lock = threading.RLock()
-        self._is_calling = self._is_closed = False
+        self._is_closed = False
+        # The thread that has the turn.
+        self._caller: int | None = None
         self._snapshot: Snapshot | None = None
         self._streaming: Streaming | None = None
         # This keeps the ids in `_offloaded` from being used again.
@@ -112,7 +114,7 @@ class Offload:
         again does nothing. While the pool sleeps it raises `InvalidArgumentError`, and changes nothing.
         """
         with self._lock, _undisturbed():
-            if self._is_calling:
+            if self._caller is not None:
                 raise dm.InvalidArgumentError("cannot close an offload within a call of its module")
             if not self._is_closed:
                 refuse_capture(self._placement.device)
@@ -161,7 +163,7 @@ class Offload:
             for module in intercepted
         }
         self._claim(list(self._module.modules()), intercepted)
-        self._snapshot = Snapshot(survey, intercepted, self._placement.device)
+        self._snapshot = Snapshot(survey, placed, intercepted, self._placement.device)
 
     def _claim(self, modules: list[torch.nn.Module], intercepted: list[torch.nn.Module]) -> None:
         """Let go of the modules that we had before, and take these."""
@@ -177,12 +179,20 @@ class Offload:
         self._modules = modules
 
     def _new_call(self, module: torch.nn.Module, compiled: Call | None) -> Call:
+        key = id(module)
+
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() and self._may_be_traced():
+            if self._may_be_traced() if torch.compiler.is_dynamo_compiling() else self._needs_nothing(key):
                 return (compiled or module._call_impl)(*args, **kwargs)
             return self._take_turn(module, compiled, args, kwargs)
 
         return call
+
+    def _needs_nothing(self, key: int) -> bool:
+        """Whether this thread has the turn, and the module with this id has its weights on the device."""
+        if self._caller != threading.get_ident() or self._streaming is None:
+            return False
+        return key not in self._block_of or self._block_of[key] in self._streaming.running
 
     def _may_be_traced(self) -> bool:
         if self._streaming is None or self._placement.pool.asleep:
@@ -193,7 +203,7 @@ class Offload:
     def _take_turn(self, module: Any, compiled: Call | None, args: Any, kwargs: Any) -> Any:
         work = partial(compiled or module._call_impl, *args, **kwargs)
         with self._lock:
-            if self._is_calling:
+            if self._caller is not None:
                 return self._run(module, work)
             is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
             if self._is_closed or (is_traced and not self._streamed_bytes):
@@ -207,16 +217,18 @@ class Offload:
                     self._place()
             assert self._streaming is not None
             try:
-                self._is_calling = True
+                self._caller = threading.get_ident()
                 usual = self._blocks_in.get(id(module), [])
                 return self._streaming.call(id(module), usual, partial(self._run, module, work))
             finally:
-                self._is_calling = False
+                self._caller = None
 
     def _run(self, module: torch.nn.Module, work: Callable[[], Any]) -> Any:
         block = self._block_of.get(id(module))
         assert self._streaming is not None
-        return work() if block is None else self._streaming.run(block, work)
+        return (
+            work() if block is None or block in self._streaming.running else self._streaming.run(block, work)
+        )
 
 
 @contextlib.contextmanager

@@ -79,9 +79,7 @@ class Streaming:
                     raise
 
     def run(self, block: int, work: Callable[[], Any]) -> Any:
-        """Within a call, a call of a block or of one of its submodules."""
-        if block in self.running:
-            return work()
+        """Within a call, a call of a block or of one of its submodules, while the block is not running."""
         stand_ins, stream = self._blocks[block], self._stream()
         with torch._C.DisableTorchFunction():
             if stand_ins.is_edited():
