@@ -1,4 +1,4 @@
-"""Draw the manual's charts: `python -m benchmarks.charts POOL.json TRANSFERS.json`, from `--json` runs."""
+"""Draw the manual's charts from `--json` runs: `python -m benchmarks.charts --waste POOL.json`, and so on."""
 
 import argparse
 import json
@@ -14,6 +14,10 @@ COLOURS = {
     "torch expandable": "#eda4ad",
     "CuPy": "#2e8b57",
     "pinned": "#777777",
+    "resident": "#777777",
+    "diffusers": "#e09f3e",
+    "FlexTensor": "#2e8b57",
+    "accelerate": "#d1495b",
 }
 
 
@@ -51,10 +55,35 @@ def speed(results):
     return figure
 
 
+def budget(results):
+    figure, panels = plt.subplots(2, 3, figsize=(10, 6), sharex=True, layout="constrained")
+    for row_of_panels, model in zip(panels, ("llama", "flux"), strict=True):
+        rows = results[model]
+        for axes, step in zip(row_of_panels, [name for name in rows[0] if "tokens" in name], strict=True):
+            for name, style in (
+                ("dnnl_mem", "o-"),
+                ("FlexTensor", "x--"),
+                ("diffusers", "s"),
+                ("accelerate", "v"),
+                ("resident", "*"),
+            ):
+                points = [(row["device GB"], 1e3 / row[step]) for row in rows if row["runner"] == name]
+                axes.plot(*zip(*points, strict=True), style, label=name, color=COLOURS[name])
+            axes.set_ylim(bottom=0)
+            axes.set_title(f"{model.title()}, tokens: {int(step.split()[0]):,}")
+        row_of_panels[0].set_ylabel("steps a second")
+    for axes in panels[-1]:
+        axes.set_xlabel("device memory, GB")
+    panels[0][0].legend(frameon=False)
+    figure.suptitle(f"Models of 7 GB under a budget on {results['device']}; higher is better")
+    return figure
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pool", type=Path)
-    parser.add_argument("transfers", type=Path)
+    charts = {waste: "pool", speed: "transfers", budget: "offload"}
+    for draw, benchmark in charts.items():
+        parser.add_argument(f"--{draw.__name__}", type=Path, help=f"the results of benchmarks.{benchmark}")
     arguments = parser.parse_args()
     plt.rcParams.update(
         {
@@ -64,5 +93,8 @@ if __name__ == "__main__":
             "axes.spines.right": False,
         }
     )
-    for draw, source in ((waste, arguments.pool), (speed, arguments.transfers)):
-        draw(json.loads(source.read_text())).savefig(DOCS / f"{draw.__name__}.svg", metadata={"Date": None})
+    for draw in charts:
+        if source := getattr(arguments, draw.__name__):
+            draw(json.loads(source.read_text())).savefig(
+                DOCS / f"{draw.__name__}.svg", metadata={"Date": None}
+            )

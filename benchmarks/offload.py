@@ -25,7 +25,7 @@ STEPS = 5
 CUDA = torch.device("cuda", 0)
 # Of the whole model; `None` is three of its largest blocks, and what is in no block.
 BUDGETS = (None, 0.35, 0.5, 0.65, 0.8, 0.95)
-FLEXTENSOR_BUDGETS = (0.35, 0.65)
+FLEXTENSOR_BUDGETS = (0.35, 0.65, 0.95)
 
 
 class Llama:
@@ -116,7 +116,11 @@ def with_diffusers(kind, model, budget):
 def with_flextensor(kind, model, budget):
     import flextensor
 
+    # By default it has four slots, and searches for minutes. Two slots stream fewer bytes.
     config = flextensor.OffloadConfig(
+        num_blocks=2,
+        min_blocks=2,
+        load_strategy=flextensor.GlobalOffloadStrategy(n_blocks=2),
         include_patterns=[f"{path}.*" for path in kind.lists],
         max_gpu_mem_fraction=budget / torch.cuda.mem_get_info()[1],
     )

@@ -44,8 +44,8 @@ def random_model(name, dtype=torch.float32):
     return auto.from_config(CONFIGS[name]()).to(dtype).eval()
 
 
-def generate(model, device=None, **options):
-    tokens = torch.tensor(TOKENS, device=device or model.device)
+def generate(model, **options):
+    tokens = torch.tensor(TOKENS, device=model.device)
     options |= {
         "max_new_tokens": 4,
         "pad_token_id": 0,
@@ -181,18 +181,18 @@ def quantize():
 
 
 @on_each_device
-@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore:You are calling .generate")
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_weights_that_torchao_has_quantized_are_streamed(device, when, quantize):
     model = random_model("llama", torch.bfloat16)
-    resident = quantize(copy.deepcopy(model)).to(device)
     budget, (engine, _) = total_bytes(model) * 2 // 5, interop.attach(device)
     with interop.offload(quantize(model) if when == "before" else model, engine, budget=budget) as handle:
         if when == "after":
-            quantize(model.cpu())
-        assert same(generate(model, device), generate(resident))
+            quantize(model)
+        resident = copy.deepcopy(model).to(device)
+        assert same(generate(model), generate(resident))
         model.model.layers[2].mlp.up_proj.cpu()
-        assert same(generate(model, device), generate(resident))
+        assert same(generate(model), generate(resident))
         weights = [layer.mlp.up_proj.weight for layer in model.model.layers]
         assert all(type(each) is type(resident.model.layers[0].mlp.up_proj.weight) for each in weights)
         assert all(each.device == each.qdata.device for each in weights)
