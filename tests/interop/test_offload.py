@@ -392,6 +392,7 @@ def test_state_saving_and_loading_between_calls(device, tmp_path):
         pair.check()
     for plain in (copied, torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
         assert same(plain.state_dict(), saved)
+        assert plain.double().float() is plain and b"dnnl_mem" not in pickled.getvalue()
         assert plain.cpu()(pair.x.cpu()).isfinite().all()
 
 

@@ -118,7 +118,7 @@ def test_a_device_that_is_too_full_leaves_the_module_unchanged(device):
 def test_a_module_that_outgrows_its_budget_raises_until_it_fits_again(device):
     pair = Pair(Stack(), device, 0)
     pair.ours.blocks.append(Block(256))
-    with pytest.raises(dm.InvalidArgumentError, match="least that works"):
+    with pytest.raises(dm.InvalidArgumentError, match="now that the module has changed"):
         pair.ours(pair.x)
     del pair.ours.blocks[-1]
     pair.check()
@@ -150,12 +150,44 @@ def test_a_module_with_no_data_is_refused(layer):
     assert addresses(model) == before
 
 
-def test_a_module_is_offloaded_once():
+def test_a_module_belongs_to_one_offload():
     pair = Pair(Stack(), "cpu")
-    for module in (pair.ours, pair.ours.head, nn.Sequential(pair.ours)):
-        with pytest.raises(dm.InvalidArgumentError, match="offloaded already"):
+    for module in (pair.ours.head, nn.Sequential(pair.ours)):
+        with pytest.raises(dm.InvalidArgumentError, match="belongs to <Offload of Stack"):
             interop.offload(module, pair.engine, budget=1 << 20)
     pair.check()
+
+
+@on_each_device
+def test_offloading_a_module_again_changes_its_budget(device):
+    first = Pair(Stack(), device, 0)
+    least_budget(first.ours, first.engine)
+    first.check()
+    second = Pair(first.ours, device, 0.8, resident=first.resident)
+    second.check()
+    assert "closed" in repr(first.handle) and first.pool.stats().reserved == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda module: module.cuda(),
+        lambda module: nn.Sequential(module).to("cuda", torch.float32)[0],
+        lambda module: module.to("cuda", torch.float16).float(),
+    ],
+)
+def test_moving_the_module_to_its_device_keeps_to_the_budget(move):
+    pair = Pair(Stack(lambda: Block(4096), 12), "cuda", 0.1)
+    pair.check()
+    move(pair.resident)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert move(pair.ours) is pair.ours
+    assert torch.cuda.max_memory_allocated() - before < total_bytes(pair.ours) / 2
+    pair.check()
+    pair.ours.cpu().cuda()
+    assert pair.is_on_the_device(pair.ours.stem.weight) and pair.streamed()
 
 
 BAD_ARGUMENTS = [

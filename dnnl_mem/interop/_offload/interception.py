@@ -17,6 +17,7 @@ from dnnl_mem.interop._offload.placement import StreamedBlock
 _ATTRIBUTE = "_compiled_call_impl"
 
 Call = Callable[..., Any]
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _Interceptor(functools.partial[Any]):
@@ -46,6 +47,39 @@ def restore(module: torch.nn.Module) -> None:
             del vars(module)[_ATTRIBUTE]
         else:
             vars(module)[_ATTRIBUTE] = interceptor.compiled
+
+
+class _Conversions(functools.partial[Any]):
+    """A closure in place of a module's `_apply`, through which `to`, `cuda` and `half` all go."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle gets torch's own."""
+        (module,) = self.args
+        return functools.partial, (type(module)._apply, module)
+
+
+def intercept_conversions(
+    module: torch.nn.Module, around: Callable[[Convert, Callable[[Convert], object]], object]
+) -> None:
+    """`around` gets the function that converts a tensor, and one that applies such a function to them all."""
+
+    def apply(module: Any, convert: Convert, *args: Any, **kwargs: Any) -> Any:
+        around(convert, lambda each: type(module)._apply(module, each, *args, **kwargs))
+        return module
+
+    vars(module)["_apply"] = _Conversions(apply, module)
+
+
+def restore_conversions(module: torch.nn.Module) -> None:
+    vars(module).pop("_apply", None)
+
+
+def convert_in_place(convert: Convert, tensor: torch.Tensor) -> torch.Tensor:
+    """Change the tensor's type and memory format as `convert` does, but not its device."""
+    sample = torch.empty((2,) * tensor.ndim, dtype=tensor.dtype, device="cpu")
+    converted = convert(sample)
+    only_moves = (converted.dtype, converted.stride()) == (sample.dtype, sample.stride())
+    return tensor if only_moves else convert(tensor).to(tensor.device)
 
 
 def inside(block: StreamedBlock) -> list[torch.nn.Module]:

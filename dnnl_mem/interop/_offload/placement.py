@@ -91,10 +91,11 @@ class Placement:
         if self._budget >= everything:
             return plan(blocks, sum(map(sum, blocks)))
         if self._budget < (least := min(everything, fixed + least_room(blocks))):
+            since = " now that the module has changed" if self.has_moved_any else ""
             raise dm.InvalidArgumentError(
-                f"a budget of {self._budget} bytes is too small; the least that works is {least}, for "
-                f"{fixed} bytes that stay resident and {least_room(blocks)} for the largest block. Raise it, "
-                "or name more or smaller submodules in `blocks`"
+                f"a budget of {self._budget} bytes is too small{since}; the least that works "
+                f"is {least}, of which the largest block takes about {least_room(blocks)}. Call offload "
+                "with a larger budget, or with more or smaller submodules in `blocks`"
             )
         return plan(blocks, self._budget - fixed)
 

@@ -90,8 +90,8 @@ class Survey:
         for name, tensor in self.left_to_torch.items():
             if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise dm.InvalidArgumentError(
-                    f"{name} has no data; load the whole model on the CPU, and run a lazy module once, "
-                    "before offloading it"
+                    f"{name} has no data; load the whole model on the CPU, with no device_map, and run a "
+                    "lazy module once, before offloading it"
                 )
         for name, parameter in self.module.named_parameters():
             if not isinstance(parameter, torch.nn.Parameter):
