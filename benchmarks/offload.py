@@ -24,7 +24,7 @@ from dnnl_mem.interop.torch import attach, offload, save_module
 STEPS = 5
 CUDA = torch.device("cuda", 0)
 # Of the whole model; `None` is three of its largest blocks, and what is in no block.
-BUDGETS = (None, 0.35, 0.5, 0.65, 0.8, 0.95)
+BUDGETS = (None, 0.35, 0.5, 0.65, 0.8, 0.95, 1)
 FLEXTENSOR_BUDGETS = (0.35, 0.65, 0.95)
 
 
