@@ -21,11 +21,11 @@ from benchmarks.models import LLAMA, in_new_process, read_into_page_cache, secon
 from benchmarks.timing import GIB, print_table
 from dnnl_mem.interop.torch import attach, offload, save_module
 
-STEPS = 5
+STEPS = 9
 CUDA = torch.device("cuda", 0)
 # Of the whole model; `None` is three of its largest blocks, and what is in no block.
 BUDGETS = (None, 0.35, 0.5, 0.65, 0.8, 0.95, 1)
-FLEXTENSOR_BUDGETS = (0.35, 0.65, 0.95)
+FLEXTENSOR_BUDGETS = (0.35, 0.5, 0.65)
 
 
 class Llama:

@@ -213,8 +213,8 @@ def dit(diffusers):
     vae = small_vae(diffusers)
 
     def run(transformer):
-        pipeline = diffusers.DiTPipeline(transformer, vae.to(transformer.device), diffusers.DDIMScheduler())
-        return pipeline([1, 7], num_inference_steps=3, output_type="np").images
+        pipeline = diffusers.DiTPipeline(transformer, vae, diffusers.DDIMScheduler())
+        return pipeline.to(transformer.device)([1, 7], num_inference_steps=3, output_type="np").images
 
     return model, run
 
@@ -234,12 +234,14 @@ def flux(diffusers):
 
     def run(transformer):
         scheduler, device = diffusers.FlowMatchEulerDiscreteScheduler(), transformer.device
-        pipeline = diffusers.FluxPipeline(scheduler, vae.to(device), None, None, None, None, transformer)
+        pipeline = diffusers.FluxPipeline(scheduler, vae, None, None, None, None, transformer)
         text = {
             "prompt_embeds": torch.rand(1, 4, 8).to(device),
             "pooled_prompt_embeds": torch.rand(1, 8).to(device),
         }
-        return pipeline(**text, height=8, width=8, num_inference_steps=3, output_type="latent").images
+        return pipeline.to(device)(
+            **text, height=8, width=8, num_inference_steps=3, output_type="latent"
+        ).images
 
     return model, run
 
@@ -258,13 +260,11 @@ def unet(diffusers):
 
     def run(unet):
         scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-        pipeline = diffusers.StableDiffusionPipeline(
-            vae.to(unet.device), None, None, unet, scheduler, None, None
-        )
+        pipeline = diffusers.StableDiffusionPipeline(vae, None, None, unet, scheduler, None, None)
         text = {
             name: torch.rand(1, 4, 8).to(unet.device) for name in ("prompt_embeds", "negative_prompt_embeds")
         }
-        return pipeline(**text, num_inference_steps=3, output_type="np").images
+        return pipeline.to(unet.device)(**text, num_inference_steps=3, output_type="np").images
 
     return model, run
 
