@@ -23,8 +23,8 @@ from dnnl_mem.interop.torch import attach, offload, save_module
 
 STEPS = 9
 CUDA = torch.device("cuda", 0)
-# Of the whole model; `None` is three of its largest blocks, and what is in no block.
-BUDGETS = (None, 0.35, 0.5, 0.65, 0.8, 0.95, 1)
+# An integer counts the model's largest block, beside what is in no block. A float is a share of the whole.
+BUDGETS = (2, 3, 0.35, 0.5, 0.65, 0.8, 0.95, 1.0)
 FLEXTENSOR_BUDGETS = (0.35, 0.5, 0.65)
 
 
@@ -71,7 +71,7 @@ class Flux:
 
 
 def write_checkpoint(kind, folder):
-    """Gives the model's size, and that of three blocks with what is in none."""
+    """Gives the sizes of the model, of its largest block, and of what is in no block."""
     with CUDA:
         model, save_config, file = kind.build()
     save_config(folder)
@@ -79,7 +79,7 @@ def write_checkpoint(kind, folder):
     read_into_page_cache(folder)
     blocks = [size_of(block) for path in kind.lists for block in model.get_submodule(path)]
     # A mebibyte for padding.
-    return size_of(model), size_of(model) - sum(blocks) + 3 * max(blocks) + (1 << 20)
+    return size_of(model), max(blocks), size_of(model) - sum(blocks) + (1 << 20)
 
 
 def size_of(module):
@@ -181,13 +181,13 @@ def measure(kind, folder, runner, budget):
 def rows_of(kind, runners):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        total, three_blocks = in_new_process(write_checkpoint, kind, folder)
+        total, block, rest = in_new_process(write_checkpoint, kind, folder)
         shares = {"dnnl_mem": BUDGETS, "dnnl_mem, nothing pinned": [0.5], "FlexTensor": FLEXTENSOR_BUDGETS}
         baseline = in_new_process(measure, kind, folder, "resident", None)
         yield baseline | {"result": "same"}
         for runner in runners:
-            for share in shares.get(runner, [None]):
-                budget = three_blocks if share is None else int(total * share)
+            for share in shares.get(runner, [0]):
+                budget = rest + share * block if isinstance(share, int) else int(total * share)
                 row = in_new_process(measure, kind, folder, runner, budget)
                 row["result"] = "same" if row["result"] == baseline["result"] else "differs"
                 if runner in shares:

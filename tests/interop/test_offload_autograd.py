@@ -230,6 +230,16 @@ def test_gradients_through_compiled_blocks(device, graphs):
     assert same(*(gradients(module, pair.x) for module in pair))
 
 
+@on_each_device
+def test_a_compiled_part_that_is_no_block(device, graphs):
+    model = Stack()
+    model.head = Layer()
+    pair = Pair(model, device)
+    model.head = torch.compile(model.head, fullgraph=True, backend=graphs)
+    with torch.no_grad():
+        assert same(model(pair.x), pair.resident(pair.x)) and graphs.count == 1
+
+
 class Decaying(Block):
     def forward(self, x):
         self.gain.data.mul_(0.5)

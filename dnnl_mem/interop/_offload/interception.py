@@ -7,7 +7,7 @@ its result, since torch calls that around all of those. So a block's compiled co
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -84,23 +84,27 @@ def convert_in_place(convert: Convert, tensor: torch.Tensor) -> torch.Tensor:
 
 def inside(block: StreamedBlock) -> list[torch.nn.Module]:
     """The block and those of its submodules that hold streamed weights."""
-    streamed = {id(weight.parameter) for weight in block.weights}
-    return [each for each in _callable(block.module) if not streamed.isdisjoint(map(id, each.parameters()))]
+    streamed, skipped = {id(each.parameter) for each in block.weights}, set(map(id, _compiled(block.module)))
+    return [
+        each
+        for each in block.module.modules()
+        if id(each) not in skipped and not streamed.isdisjoint(map(id, each.parameters()))
+    ]
 
 
 def outside(root: torch.nn.Module, blocks: Collection[torch.nn.Module]) -> list[torch.nn.Module]:
     """The root, and the other modules with parameters that are not within a block. A block itself counts."""
-    within = {id(each) for block in blocks for child in block.children() for each in child.modules()}
+    block_ids = set(map(id, blocks))
+    parts = [child for block in blocks for child in block.children()]
+    parts += [each for each in _compiled(root) if block_ids.isdisjoint(map(id, each.modules()))]
+    skipped = {id(each) for part in parts for each in part.modules()}
     return [
         each
         for each in root.modules()
-        if each is root or (id(each) not in within and next(each.parameters(), None) is not None)
+        if each is root or (id(each) not in skipped and next(each.parameters(), None) is not None)
     ]
 
 
-def _callable(block: torch.nn.Module) -> Iterable[torch.nn.Module]:
-    """Not what `torch.compile` has wrapped: it would start on our call, the same code for every block."""
-    wrapped = {
-        id(child) for each in block.modules() for name, child in each.named_children() if name == "_orig_mod"
-    }
-    return (each for each in block.modules() if id(each) not in wrapped)
+def _compiled(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """What `torch.compile` has wrapped. Its wrapper is intercepted instead, or our call would be compiled."""
+    return [child for each in root.modules() for name, child in each.named_children() if name == "_orig_mod"]
