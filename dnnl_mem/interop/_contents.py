@@ -122,6 +122,11 @@ def saved_tensors(modules: Collection[torch.nn.Module]) -> list[torch.Tensor]:
     ]
 
 
+def saved_ids(module: torch.nn.Module) -> set[int]:
+    """The ids of the `saved_tensors` of a module and its submodules."""
+    return set(map(id, saved_tensors(list(module.modules()))))
+
+
 def _chooses_what_to_save(module: torch.nn.Module) -> bool:
     own = {
         name: inspect.getattr_static(module, name, None)

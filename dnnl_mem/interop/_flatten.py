@@ -19,7 +19,7 @@ import collections
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._contents import no_modes, saved_tensors, source_of
+from dnnl_mem.interop._contents import no_modes, saved_ids, source_of
 from dnnl_mem.interop._movable import (
     aliases_of,
     check_change_of_device,
@@ -88,9 +88,9 @@ def flatten_module(
         storage = engine.allocate(
             arrangement.nbytes, kind, alignment=ALIGNMENT, pool=pool, shareable=shareable, tag=tag
         )
-        moving, saved = [tensors[name] for name in data], set(map(id, saved_tensors(list(module.modules()))))
+        moving = [tensors[name] for name in data]
         packed = Packed(moving, sources, arrangement)
-        storage.keep_during_sleep(unsaved(packed, saved, storage.data_handle).copy)
+        storage.keep_during_sleep(unsaved(packed, saved_ids(module), storage.data_handle).copy)
         engine.service_stream.fill(storage, 0)
         target = as_torch_storage(storage)
         check_change_of_device(module, tensors, target.device)

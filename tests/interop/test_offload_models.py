@@ -120,9 +120,9 @@ def test_a_step_of_a_llama_in_a_graph():
         assert same(logits, pair.resident(tokens, **options).logits)
 
 
-def with_adapter(model, **options):
+def with_adapter(model):
     peft = require("peft")
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", **options))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
     # With these values the merge is exact, so it is the same on the host as on the device.
     values = torch.Generator().manual_seed(0)
     for name, parameter in adapted.named_parameters():

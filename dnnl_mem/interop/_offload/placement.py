@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 import dnnl_mem as dm
-from dnnl_mem.interop._contents import saved_tensors, source_of, span
+from dnnl_mem.interop._contents import saved_ids, source_of, span
 from dnnl_mem.interop._moving import (
     Packed,
     arranged_in,
@@ -84,10 +84,11 @@ class Placement:
     def choose(self, survey: Survey) -> Plan:
         """What to stream. Raises if the module cannot work."""
         survey.check(self.device)
-        fixed = _packed(survey.fixed).arrangement.nbytes + _bytes_left_to_torch(survey)
+        torchs = _bytes_left_to_torch(survey)
+        fixed = _packed(survey.fixed).arrangement.nbytes + torchs
         blocks = [[_padded_size(layer) for layer in layers] for layers in survey.layers]
         # Padding is no weight, and must not make a budget stream that holds them all.
-        everything = _packed(survey.ours()).nbytes + _bytes_left_to_torch(survey)
+        everything = _packed(survey.ours()).nbytes + torchs
         if self._budget >= everything:
             return plan(blocks, sum(map(sum, blocks)))
         if self._budget < (least := min(everything, fixed + least_room(blocks))):
@@ -113,17 +114,18 @@ class Placement:
             self._vacate(survey, staying, on_host)
             self.pool.trim()
 
-        arriving = [_packed(each) for each in staying if _layouts(each.values()) not in self._resident]
+        resident = list(map(_packed, staying))
+        arriving = [each for each in resident if _layouts(each.tensors) not in self._resident]
         storages = [self._allocate(each, "device", self.pool) for each in arriving]
         slot_bytes = max((part.nbytes for part in chosen.parts), default=0)
         slots = [Slot(self._engine, slot_bytes, ALIGNMENT, self.pool) for _ in range(chosen.slots)]
         streamed = [self._keep_on_host(block, layers) for block, layers in leaving]
-        saved = set(map(id, saved_tensors(list(survey.module.modules()))))
+        saved = saved_ids(survey.module)
         for storage, packed in zip(storages, arriving, strict=True):
             storage.keep_during_sleep(unsaved(packed, saved, storage.data_handle).copy)
         self._move(arriving, storages, self._resident)
         _move_the_rest(survey, self.device)
-        nbytes = sum(_packed(each).nbytes for each in staying) + _bytes_left_to_torch(survey)
+        nbytes = sum(each.nbytes for each in resident) + _bytes_left_to_torch(survey)
         return Placed(list(self._resident.values()), nbytes, streamed, slots)
 
     def undo(self, survey: Survey) -> None:

@@ -42,10 +42,8 @@ class StandIns:
         self._block, self._tensors = block, block.packed.tensors
         for tensor in self._tensors:
             give_version(tensor)
-        self._layouts, self._versions = (
-            list(map(layout_of, self._tensors)),
-            list(map(_version, self._tensors)),
-        )
+        self._layouts = list(map(layout_of, self._tensors))
+        self.note_versions()
         sizes = [source.extent.nbytes for source in block.packed.sources]
         self._on_host = list(map(own_bytes, self._tensors, sizes))
         self._indices = {id(tensor): at for at, tensor in enumerate(self._tensors)}
@@ -74,11 +72,9 @@ class StandIns:
                 self._bind(views)
             result = self._call(views, call)
         except BaseException:
-            # The device may be full, so what the traceback holds is not copied.
-            self._finish(views, users, self._on_host.__getitem__, None)
+            self._finish(views, users, None)
             raise
-        self._finish(views, users, functools.cache(lambda at: views.storages[at].clone()), (result, call))
-        if kept := [at for at, now in enumerate(views.users()) if now > users[at]]:
+        if kept := self._finish(views, users, (result, call)):
             raise dm.UnsupportedError(
                 f"something outside Python keeps a view of {self._name(kept[0])} beyond its block's call; "
                 "leave that block out of `blocks`"
@@ -113,9 +109,7 @@ class StandIns:
             if in_place or all(layouts[at] == self._layouts[at] for at in indices):
                 stand_in = self._stand_in(weight.parameter, views)
                 self._bound.append((weight, indices, stand_in, _writes_to(stand_in, views, indices)))
-                for module, name in weight.places:
-                    if module._parameters.get(name) is weight.parameter:
-                        module._parameters[name] = stand_in
+                _replace(weight, weight.parameter, stand_in)
 
     def _stand_in(self, parameter: torch.Tensor, views: Views) -> torch.Tensor:
         is_recorded = parameter.requires_grad and torch.is_grad_enabled()
@@ -137,32 +131,32 @@ class StandIns:
 
     def _unbind(self) -> None:
         for weight, _, stand_in, _ in self._bound:
-            for module, name in weight.places:
-                if module._parameters.get(name) is stand_in:
-                    module._parameters[name] = weight.parameter
+            _replace(weight, stand_in, weight.parameter)
         self._bound = []
 
-    def _finish(
-        self,
-        views: Views,
-        users: list[int],
-        storage_for: Callable[[int], torch.UntypedStorage],
-        likely: object,
-    ) -> None:
-        """Views that are left get other storages. All objects are searched only if the `likely` lack some."""
+    def _finish(self, views: Views, users: list[int], outcome: object) -> list[int]:
+        """The `outcome` is `None` if the run has raised. Gives the indices of the tensors still in use."""
         with torch._C.DisableTorchFunction():
             is_edited = self.is_edited()
             self._keep_changes(views)
-        if views.users() != users:
-            self._kept += views.move_out(_held_by(self._block.module.named_modules()), storage_for)
-            views.move_out(_held_by([("", SimpleNamespace(likely=likely))]), storage_for)
-            if views.users() != users:
-                views.move_out(instances_of(torch.Tensor), storage_for)
+        kept = [] if views.users() == users else self._take_back(views, users, outcome)
         if is_edited:
             raise dm.UnsupportedError(
                 f"the block of {self._name(0)} has edited a parameter that it did not get from its module, "
                 "and so missed the edit; get it from there, or leave that block out of `blocks`"
             )
+        return kept
+
+    def _take_back(self, views: Views, users: list[int], outcome: object) -> list[int]:
+        """Give other storages to the views that are left. All objects are searched only as a last resort."""
+        # After an error the device may be full, so what the traceback holds is not copied.
+        copy_of = functools.cache(lambda at: views.storages[at].clone())
+        storage_for = self._on_host.__getitem__ if outcome is None else copy_of
+        self._kept += views.move_out(_held_by(self._block.module.named_modules()), storage_for)
+        views.move_out(_held_by([("", SimpleNamespace(outcome=outcome))]), storage_for)
+        if views.users() != users:
+            views.move_out(instances_of(torch.Tensor), storage_for)
+        return [at for at, now in enumerate(views.users()) if now > users[at]]
 
     def _keep_changes(self, views: Views) -> None:
         """Unbind, and pass on to each parameter what the run has done to its stand-in."""
@@ -190,6 +184,13 @@ class StandIns:
 
     def _name(self, at: int) -> str:
         return self._block.packed.sources[at].name
+
+
+def _replace(weight: Weight, old: torch.Tensor, new: torch.Tensor) -> None:
+    """In each of the weight's places, unless the call has put something else there."""
+    for module, name in weight.places:
+        if module._parameters.get(name) is old:
+            module._parameters[name] = new
 
 
 def _writes_to(stand_in: torch.Tensor, views: Views, indices: list[int]) -> int:
