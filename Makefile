@@ -7,7 +7,8 @@
 #   make test-dpctl          dpctl, dpnp and oneDNN on Intel's GPU driver, with no GPU (a 2 GB install)
 #   make test-jax            JAX's oneAPI plug-in there too, on Python 3.12 (another 2 GB)
 #   make test-free-threaded  the threaded tests with no GIL, on the machine's python3.14t or conda-forge's
-#   make lint                ruff and mypy
+#   make lint                ruff and mypy, and whether docs/api.md is stale
+#   make reference           write docs/api.md from the docstrings
 #   make kernels             compile the drivers' kernels again; the results are committed
 #   make released-api        at a release, record the public API that later code must keep
 #
@@ -24,10 +25,13 @@ QUICK_READY := .venv/.installed-test
 PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS)
 NO_GIL := PYTHON_GIL=0 .venv-free-threaded/bin/python
 THREADED := --free-threaded -m 'not frameworks'
+PUBLIC := dnnl_mem dnnl_mem.interop.torch dnnl_mem.interop.cupy dnnl_mem.testing dnnl_mem.typing
+REFERENCE := (echo '<!-- `make reference` writes this page from the docstrings. -->'; \
+	for module in $(PUBLIC); do echo; $(BIN)/griffe2md --format-md $$module || exit; done)
 # The SYCL tests import the checkout, which needs these.
 FOR_SYCL_TESTS := numpy attrs pytest pytest-timeout
 
-.PHONY: demo test-quick test test-install test-dpctl test-jax test-free-threaded lint kernels released-api
+.PHONY: demo test-quick test test-install test-dpctl test-jax test-free-threaded lint reference kernels released-api
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
@@ -56,6 +60,10 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(REFERENCE) | diff --unified docs/api.md - || { echo 'docs/api.md is stale: run `make reference`' >&2; exit 1; }
+
+reference: $(READY)
+	mkdir -p build && $(REFERENCE) > build/api.md && mv build/api.md docs/api.md
 
 released-api: $(QUICK_READY)
 	$(BIN)/python -m tests.public_api

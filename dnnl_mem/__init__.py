@@ -1,6 +1,17 @@
 """Accelerator memory for Python DNN frameworks: engines, streams, storages, and maps into NumPy.
 
-The names here, `dnnl_mem.testing` and the framework modules of `dnnl_mem.interop` are the public API.
+The public API is the names of this module, `dnnl_mem.typing`, `dnnl_mem.testing`, `dnnl_mem.interop.torch`
+and `dnnl_mem.interop.cupy`. Start from `Engine`.
+
+Sizes, offsets and strides are bytes, and may be any kind of integer. An omitted `stream` is the one that the
+memory was allocated on, and for new memory it is the engine's service stream. Engines, streams, pools,
+storages, mappings and checkpoints are context managers.
+
+A dtype is any of NumPy's that holds no objects, an `ml_dtypes` type, a `torch.dtype`, or a name such as
+`"bfloat16"` or `"float8_e4m3fn"`. Without `ml_dtypes`, arrays of such types hold the bits as unsigned
+integers, although `Stream.fill` still takes the number. Types narrower than a byte travel as `uint8`.
+
+Every example assumes `import numpy as np`, `import dnnl_mem as dm` and `engine = dm.Engine()`.
 """
 
 import sys as _sys
@@ -19,6 +30,8 @@ from dnnl_mem.errors import (
 )
 
 if _typing.TYPE_CHECKING:
+    from dnnl_mem import testing as testing
+    from dnnl_mem import typing as typing
     from dnnl_mem.checkpoint.saving import save_safetensors
     from dnnl_mem.checkpoint.tensors import Checkpoint, FileTensor, open_safetensors
     from dnnl_mem.drivers.base import DeviceInfo, Kind, NativeHandles
@@ -32,7 +45,7 @@ if _typing.TYPE_CHECKING:
     from dnnl_mem.stream import Event, Stream
     from dnnl_mem.view import TensorView
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockInfo",
@@ -102,7 +115,7 @@ def _require_linux() -> None:
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in (*_MODULES, "testing"):
+        if name not in (*_MODULES, "testing", "typing"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
 

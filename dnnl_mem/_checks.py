@@ -14,6 +14,7 @@ from dnnl_mem.drivers.base import Kind, Priority
 from dnnl_mem.errors import InvalidArgumentError
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+"""An integer, or a sequence of integers."""
 
 MAX_SIZE = (1 << 63) - 1
 MAX_ALIGNMENT = 64 << 10

@@ -7,11 +7,12 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Self, SupportsIndex
+from typing import Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+import dnnl_mem as dm
 from dnnl_mem import _checks, _os
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core.handles import EngineHandle, queue_of
@@ -20,6 +21,8 @@ from dnnl_mem.drivers import registry
 from dnnl_mem.drivers.base import DeviceInfo, Driver, Kind, NativeHandles, Unique
 from dnnl_mem.errors import DeviceLostError, InvalidArgumentError
 from dnnl_mem.exchange import dlpack, frameworks
+from dnnl_mem.exchange.capsule import CapsuleType
+from dnnl_mem.exchange.dlpack import SupportsDLPack
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.host import Array, HostData
 from dnnl_mem.layout.region import Region
@@ -37,13 +40,6 @@ from dnnl_mem.stream import Stream
 from dnnl_mem.transfer.router import Router
 from dnnl_mem.view import TensorView, view_of
 
-if TYPE_CHECKING:
-    from typing_extensions import CapsuleType
-
-    from dnnl_mem.checkpoint.tensors import FileTensor
-    from dnnl_mem.ipc.handle import IpcHandle
-    from dnnl_mem.testing import SimulatedDevice
-
 __all__ = ["Engine"]
 
 _DEFAULT_STAGING_LIMIT = 1 << 30
@@ -52,14 +48,7 @@ _new = object.__new__
 
 
 class Engine(EngineHandle, Unique):
-    """A device to allocate memory on.
-
-    `device` is `"level_zero"`, `"cuda"`, `"ascend"`, `"cpu"` or `"sim"`, with an optional `:index`, or a
-    `SimulatedDevice`. `None` takes `DNNL_MEM_DEVICE`, else the best device present, a discrete one first,
-    with a warning if a better one cannot be used. A named device that is missing raises
-    `DeviceNotFoundError`. `staging_limit` caps the pinned bytes held for maps and transfers.
-    `share_context` puts this device in another engine's Level Zero context.
-    """
+    """One device in one context, and the source of all memory on it. There is no global engine."""
 
     __slots__ = (
         "__weakref__",
@@ -80,11 +69,24 @@ class Engine(EngineHandle, Unique):
 
     def __init__(
         self,
-        device: str | DeviceInfo | SimulatedDevice | None = None,
+        device: str | DeviceInfo | dm.testing.SimulatedDevice | None = None,
         *,
         staging_limit: int = _DEFAULT_STAGING_LIMIT,
         share_context: Engine | None = None,
     ) -> None:
+        """Open a device.
+
+        `device` is `"level_zero"`, `"cuda"`, `"ascend"`, `"cpu"` or `"sim"`, with an optional `:index`; or a
+        `DeviceInfo` or a `SimulatedDevice`. A named device that is missing raises `DeviceNotFoundError`.
+        `None` takes `DNNL_MEM_DEVICE`, or else the first of `devices()`, with a warning if a better one
+        cannot be used. `staging_limit` caps the pinned bytes held for maps and transfers; past it they use
+        ordinary memory. `share_context` puts this device in another engine's Level Zero context.
+
+        Examples:
+            >>> with dm.Engine("cpu") as cpu:
+            ...     cpu.info.backend
+            'cpu'
+        """
         staging_limit = _checks.size(staging_limit, "staging_limit")
         share = None
         if share_context is not None:
@@ -96,9 +98,10 @@ class Engine(EngineHandle, Unique):
     def from_native(
         cls, backend: str, *, context: int, device: int, driver: int | None = None, owner: object = None
     ) -> Engine:
-        """Borrow a framework's context, which we never destroy.
+        """A new engine, which the caller owns, in a framework's context, which we never destroy.
 
-        `owner` is kept alive while we need it. If it refers to the engine, only `close` frees the two.
+        The handles are those of `NativeHandles`. `owner` is kept alive while we need it. If it refers to the
+        engine, only `close` frees the two.
         """
         _checks.instance(backend, str, "backend")
         context, device = _checks.handle(context, "context"), _checks.handle(device, "device")
@@ -124,6 +127,7 @@ class Engine(EngineHandle, Unique):
 
     @property
     def info(self) -> DeviceInfo:
+        """What the device is, and what it can do."""
         return self._info
 
     @property
@@ -143,6 +147,7 @@ class Engine(EngineHandle, Unique):
 
     @property
     def map_manager(self) -> MapManager:
+        """The list of this engine's open maps."""
         return self._map_manager
 
     @property
@@ -160,7 +165,7 @@ class Engine(EngineHandle, Unique):
         nbytes: int,
         kind: str = "device",
         *,
-        alignment: int = _NATURAL,
+        alignment: int = 0,
         stream: Stream | None = None,
         pool: Pool | None = None,
         shareable: bool = False,
@@ -169,10 +174,16 @@ class Engine(EngineHandle, Unique):
     ) -> MemoryStorage:
         """A new storage with undefined contents, which the caller owns. Size 0 gives a null storage.
 
-        The memory may be used at once in the order of `stream`, by default the service stream. `alignment`
-        is 0 (at least 64) or a power of two up to 64 KiB. `shareable` allows `export_ipc`; `tag` labels it
-        in snapshots and errors. With `max_nbytes` it can `grow` to that size, and has an address even while
-        it is empty. Blocks only when the pool has to move or reclaim memory.
+        The memory may be used at once in the order of `stream`, by default the service stream. `kind` is a
+        `Kind` or its name. `alignment` is 0, which gives at least 64, or a power of two up to 64 KiB.
+        `shareable` allows `export_ipc`, and `tag` labels the memory in snapshots and errors. With
+        `max_nbytes` it can `grow` to that size, and has an address even while it is empty. Blocks only when
+        the pool has to move or reclaim memory.
+
+        Examples:
+            >>> storage = engine.allocate(4096, alignment=256, tag="scratch")
+            >>> storage.nbytes, storage.data_handle % 256
+            (4096, 0)
         """
         # Inlined for speed. Python compares integers fastest below this bound.
         if (
@@ -219,14 +230,19 @@ class Engine(EngineHandle, Unique):
         dtype: DTypeLike,
         kind: str = "device",
         *,
-        alignment: int = _NATURAL,
+        alignment: int = 0,
         stream: Stream | None = None,
         pool: Pool | None = None,
         shareable: bool = False,
         tag: str | None = None,
         max_nbytes: int | None = None,
     ) -> TensorView:
-        """A contiguous view of new memory with undefined contents. All else is as for `allocate`."""
+        """A contiguous view of new memory with undefined contents. All else is as for `allocate`.
+
+        Examples:
+            >>> engine.empty((2, 3), np.float32).strides
+            (12, 4)
+        """
         resolved = dtypes.resolve(dtype)
         extents = _checks.extents(shape, resolved.itemsize)
         nbytes = math.prod(extents) * resolved.itemsize
@@ -252,12 +268,26 @@ class Engine(EngineHandle, Unique):
         owner: object = None,
         host_accessible: bool = False,
     ) -> MemoryStorage:
-        """Borrow `nbytes` at an address, or a contiguous buffer, and detect the kind.
+        """A storage that borrows `nbytes` at an address, or a contiguous buffer. Its kind is detected.
 
         The buffer, or `owner`, is kept alive for as long as the memory is in use. A raw address that the
         driver does not know is touched only if `host_accessible` vouches for it; but the CPU engine takes
         every address for host memory. An address inside an allocation of ours gives an alias of it. A range
-        that overruns its allocation raises `InvalidArgumentError`. It blocks only to try a peer, once.
+        that overruns its allocation raises `InvalidArgumentError`. It blocks only for the first use of
+        another device's memory.
+
+        An owner may keep the storage or a view in turn, and is still collected. Its finalizer then runs after
+        the work on the memory, if it had the finalizer when the memory was first declared or exported. Where
+        that would take a wait for the whole device, or for a borrowed Level Zero list, only `close` frees it.
+        Python's collector cannot look into an array or a tensor, so an owner that keeps one of those over its
+        own memory lives until you remove it.
+
+        Examples:
+            >>> array = np.zeros(4, np.uint8)
+            >>> with engine.wrap(array).map() as mapped:
+            ...     mapped[0] = 7
+            >>> array.tolist()
+            [7, 0, 0, 0]
         """
         core = self._open_core()
         vouched = _checks.flag(host_accessible, "host_accessible")
@@ -275,8 +305,9 @@ class Engine(EngineHandle, Unique):
     def pin(self, buffer: HostData) -> MemoryStorage:
         """A host storage over a contiguous buffer, registered in place so that it moves at full speed.
 
-        The storage keeps the buffer alive, and the registration ends with the last reference. Pins may
-        overlap or repeat. A buffer that another library has pinned in part raises `UnsupportedError`.
+        The caller owns the storage, which keeps the buffer alive. The registration ends with the last
+        reference. Pins may overlap or repeat. A buffer that another library has pinned in part raises
+        `UnsupportedError`. Does not block.
         """
         core, array = self._open_core(), host.contiguous(buffer, "pin")
         return bind(self, core.addresses.pin(array, host.holder_of(buffer)))
@@ -292,7 +323,12 @@ class Engine(EngineHandle, Unique):
     ) -> TensorView:
         """A view of new memory that holds the array's values, contiguous and in native byte order.
 
-        The copy is ordered on `stream`. The array is free to reuse on return; a large one blocks.
+        `array` may also be a torch tensor on the CPU. The caller owns the view. The copy is ordered on
+        `stream`, and blocks when `Stream.copy` would. The array is free to reuse on return.
+
+        Examples:
+            >>> engine.upload(np.arange(4)[::-1]).download()
+            array([3, 2, 1, 0])
         """
         source, _ = host.as_array(array if isinstance(array, bytes) else host.converted(array), "array")
         dtype = dtypes.native(dtypes.checked(source.dtype))
@@ -303,12 +339,25 @@ class Engine(EngineHandle, Unique):
         core.router.move(queue, view._region, source, True)
         return view
 
-    def from_dlpack(self, x: dlpack.Producer | CapsuleType, *, stream: Stream | None = None) -> TensorView:
+    def from_dlpack(self, x: SupportsDLPack | CapsuleType, *, stream: Stream | None = None) -> TensorView:
         """A view of a framework's tensor, with no copy, which keeps the tensor's memory alive.
 
-        The producer's queued work is ordered before `stream`, by default the service stream. For a bare
-        DLPack capsule of device memory, this blocks until the whole device is idle. What cannot be taken as
-        the framework means it raises `BufferError`.
+        The producer's queued work is ordered before `stream`, by default the service stream. A bare DLPack
+        capsule names no stream, so for one of device memory this blocks until the whole device is idle. The
+        arrays of JAX and TensorFlow are immutable, so their views are read-only, as is an address that is
+        wrapped with one as its `owner`. Any other legacy capsule is writable.
+
+        These raise `BufferError`:
+
+        - a tensor that is on neither the engine's device nor the host, or of a type narrower than a byte;
+        - a torch tensor with a lazy conjugate or negative flag: call `resolve_conj()` or `resolve_neg()`
+          first;
+        - one whose storage has been freed or shrunk;
+        - a wrapper with no bytes of its own, such as a `DTensor`: import its `to_local()`.
+
+        Examples:
+            >>> engine.from_dlpack(np.ones((2, 3), np.float32).T).strides
+            (4, 12)
         """
         core = self._open_core()
         queue = core.service if stream is None else queue_of(core, stream)
@@ -316,7 +365,7 @@ class Engine(EngineHandle, Unique):
 
     def load_safetensors(
         self,
-        path: str | os.PathLike[str] | Mapping[str, FileTensor | Array],
+        path: str | os.PathLike[str] | Mapping[str, dm.FileTensor | Array],
         *,
         kind: str = "device",
         pool: Pool | None = None,
@@ -324,12 +373,32 @@ class Engine(EngineHandle, Unique):
         into: Mapping[str, TensorView] | None = None,
         stream: Stream | None = None,
     ) -> dict[str, TensorView]:
-        """Load what `open_safetensors` opens, or any mapping of names to its tensors and arrays. Blocks.
+        """Load what `open_safetensors` opens, or any mapping of names to its tensors and to arrays. Blocks.
 
-        Each tensor is an allocation of the caller's, made on `stream` and tagged with its name. With `into`,
-        only those names are read, into those views, after the work on them and on `stream`.
-        `progress(done, total)` gets bytes, on the calling thread. A faulty, unclear or changing checkpoint
-        raises `InvalidArgumentError`; if that shows half-way, the views of `into` are left partly written.
+        Each tensor is a writable allocation of the caller's, made on `stream`, tagged with its name and
+        independent of the file. The load waits for that stream alone. `progress(done, total)` gets bytes, on
+        the calling thread. Every header is checked before any memory is taken, and a load that fails leaves
+        nothing allocated. Errors are as for `open_safetensors`.
+
+        With `into`, only those names are read, into those views, after the work on them and on `stream`. They
+        may be of any kind and strides. Nothing is allocated, so `kind` and `pool` are refused. So are, before
+        anything moves:
+
+        - a missing name; another shape, dtype or byte order; a file that is closed or has changed;
+        - a view that is read-only, asleep or another engine's, or is mapped (`MapError`);
+        - views that share memory, if their tensors differ in a shared byte. Comparing them reads both, on one
+          thread.
+
+        If a file fails half-way, `progress` raises or Ctrl-C comes, the views are left partly written, and
+        nothing is still writing to them.
+
+        Examples:
+            >>> dm.save_safetensors("model.safetensors", {"bias": np.arange(3)})
+            >>> weights = engine.load_safetensors("model.safetensors")
+            >>> weights["bias"].download()
+            array([0, 1, 2])
+            >>> engine.load_safetensors({"bias": np.full(3, 7)}, into=weights)["bias"].download()
+            array([7, 7, 7])
         """
         with _os.import_lock:
             from dnnl_mem.checkpoint import loading
@@ -347,15 +416,33 @@ class Engine(EngineHandle, Unique):
 
         return loading.load(core, queue or core.service, path, empty, progress)
 
-    def open_ipc(self, handle: IpcHandle) -> MemoryStorage:
-        """A storage over the memory that another process exported, valid for as long as it is referenced."""
+    def open_ipc(self, handle: dm.IpcHandle) -> MemoryStorage:
+        """A storage over the memory that another process exported, valid for as long as it is referenced.
+
+        The caller owns the storage. Opening a handle again, or in the exporting engine, gives an alias.
+        Blocks until the exporter has answered, which takes the same time at any size. It raises:
+
+        - `InvalidArgumentError` if the handle is stale, damaged or from another backend;
+        - `UnsupportedError` if the exporter is another user, or the device cannot open that memory. Another
+          device's memory opens only if both devices are visible, and can copy directly;
+        - `DriverError` if the exporter does not answer in 5 seconds, descriptors run out, or a driver call
+          fails.
+        """
         with _os.import_lock:
             from dnnl_mem.ipc.importing import open_handle
 
         return bind(self, open_handle(self._open_core(), handle))
 
     def pointer_info(self, address: int) -> PointerInfo:
-        """Describe an address: of the caller's own allocation, not the pool's segment, when it is ours."""
+        """Describe an address. Does not block.
+
+        For our own memory it describes the caller's allocation, not the pool's segment.
+
+        Examples:
+            >>> storage = engine.allocate(1000)
+            >>> engine.pointer_info(storage.data_handle + 10).nbytes
+            1000
+        """
         address, core = _checks.handle(address, "address"), self._remaining_core()
         if (lease := core.addresses.find(address)) is not None:
             origin, block, state = lease.origin, lease.block, pool_of(lease.origin)
@@ -370,7 +457,13 @@ class Engine(EngineHandle, Unique):
         return PointerInfo(kind=kind, base=base, nbytes=nbytes, device=device, pool=None)
 
     def stats(self, kind: str = "device") -> Stats:
-        """The totals of one kind over all the engine's pools. Does not block."""
+        """The totals of one kind over all the engine's pools. Does not block.
+
+        Examples:
+            >>> storage = engine.allocate(1000)
+            >>> engine.stats().requested
+            1000
+        """
         asked, core = _checks.kind(kind), self._core()
         if core is None:
             return report.stats((), self._total, asked)
@@ -382,7 +475,13 @@ class Engine(EngineHandle, Unique):
         return report.stats(heaps, self._total, resolved, available=core.free_memory())
 
     def snapshot(self) -> list[BlockInfo]:
-        """Every allocation that is not free, largest first, with what holds it. Does not block."""
+        """Every allocation that is not free, largest first, with what holds it. Does not block.
+
+        Examples:
+            >>> storage = engine.allocate(1000, tag="weights")
+            >>> [(block.tag, block.held_by) for block in engine.snapshot()]
+            [('weights', ('storage',))]
+        """
         if (core := self._core()) is None:
             return []
         core.context.check_process()
@@ -398,7 +497,16 @@ class Engine(EngineHandle, Unique):
 
     @contextlib.contextmanager
     def record_timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """Record allocations and frees for the length of a `with` block, into a file that Perfetto opens."""
+        """Record allocations and frees for the length of a `with` block, into a file that Perfetto opens.
+
+        Each allocation is a span named by its tag, beside the requested and reserved bytes of each kind and
+        the bytes of staging. The file, in the Trace Event format, is written when the block ends, even by an
+        error.
+
+        Examples:
+            >>> with engine.record_timeline("memory.json"):
+            ...     layers = [engine.allocate(1 << 20, tag=f"layer {n}") for n in range(8)]
+        """
         pools, staging = self._open_core().pools, self._open_core().router.staging
         with open(os.path.expanduser(path), "w", encoding="utf-8", errors="backslashreplace") as file:
             timeline = Timeline(self.info.name, pools.total, staging.ledger)

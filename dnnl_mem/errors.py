@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dnnl_mem.map_manager import Mapping
+import dnnl_mem as dm
 
 __all__ = [
     "DeviceLostError",
@@ -21,9 +18,9 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of our errors."""
+    """The base of all our errors, except the plain `TypeError` for a wrong type."""
 
-    mapping: Mapping | None = None
+    mapping: dm.Mapping | None = None
     """The `Mapping` that is still open, when this error interrupted its unmap."""
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -32,45 +29,56 @@ class Error(Exception):
 
 
 class InvalidArgumentError(Error, ValueError):
-    """A value, file or setting was refused. Nothing has changed."""
+    """A value, file or setting was refused, an object is closed, or a pool is asleep. Nothing has changed.
+
+    It is a `ValueError`. For a bad index it is also an `IndexError`, and for DLPack a `BufferError`.
+    """
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The request does not fit, even after everything reclaimable was reclaimed.
+    """A `MemoryError`: the request does not fit, even after everything reclaimable was reclaimed.
 
-    The figures are bytes, and describe the pool and kind that was asked.
+    The figures are bytes, and describe the pool and kind that was asked. The message names the largest
+    holders.
     """
 
     requested: int = 0
+    """The size of the request that failed."""
     live: int = 0
+    """What the live allocations hold."""
     cached: int = 0
+    """What is reserved and free."""
     largest_free: int = 0
+    """The largest free block."""
 
 
 class MapError(Error):
-    """An access conflicts with an open map, or the memory cannot be mapped that way."""
+    """An access conflicts with an open map, or the memory is of unknown kind and nobody vouched for it."""
 
 
 class UnsupportedError(Error):
-    """This device, driver or process lacks the ability."""
+    """This device, driver or process lacks the ability, or a graph capture forbids the call."""
 
 
 class DeviceNotFoundError(Error):
-    """The device is missing. The message says why, and what to install."""
+    """A named device is missing. The message says why, and what to install."""
 
 
 class DriverError(Error):
-    """The native function `call` returned the status `code`."""
+    """A call into the vendor's driver failed."""
 
     def __init__(self, message: str, call: str = "", code: int = 0) -> None:
+        """Make an error with this message, for the native function `call` and its status `code`."""
         super().__init__(message)
         self.call = call
+        """The name of the native function."""
         self.code = code
+        """The status that it returned."""
 
 
 class DeviceLostError(DriverError):
-    """The device has stopped working. Closing and dropping objects still cleans up."""
+    """A `DriverError`: the device has stopped working. Closing and dropping objects still cleans up."""
 
 
 class UnmappedWarning(RuntimeWarning):
-    """A writing map was dropped while it was open, and its edits were written back only then."""
+    """A `RuntimeWarning`: a writing map was dropped while open, and written back only then."""

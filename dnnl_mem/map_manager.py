@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from types import TracebackType
-from typing import TYPE_CHECKING
 from weakref import ref
 
 import numpy as np
 
+import dnnl_mem as dm
 from dnnl_mem.core.handles import EventHandle, queue_after, queue_of
 from dnnl_mem.core.maps import OpenMap
 from dnnl_mem.core.state import Core, core_of
@@ -23,17 +23,26 @@ from dnnl_mem.runtime.claims import ByteSet
 from dnnl_mem.runtime.context import Context
 from dnnl_mem.runtime.lease import Span
 
-if TYPE_CHECKING:
-    from dnnl_mem.stream import Stream
-
 __all__ = ["MapManager", "Mapping"]
 
 
 class Mapping(Unique):
     """An open map of memory into a NumPy array; as a context manager it yields the array and unmaps.
 
-    Made by `MemoryStorage.map`, `TensorView.map` and `TensorView.map_rows`. It keeps the memory alive.
-    If it and its arrays are dropped while open, the edits are written back, with an `UnmappedWarning`.
+    Made by `MemoryStorage.map`, `TensorView.map` and `TensorView.map_rows`. It keeps the memory alive. When a
+    `with` body raises, a `read_write` map still writes back, and a `discard` map leaves the bytes undefined.
+
+    If it and its arrays are dropped while open, the edits are written back, with an `UnmappedWarning`, and
+    the drop blocks until they arrive. If that falls within a call of ours, as a garbage collection may, the
+    next map, copy, fill, export or `trim` does it first.
+
+    Examples:
+        >>> view = engine.upload(np.arange(3))
+        >>> mapping = view.map()
+        >>> mapping.array[0] = 9
+        >>> mapping.unmap()
+        >>> view.download()
+        array([9, 1, 2])
     """
 
     __slots__ = ("__weakref__", "_array", "_manager", "_map")
@@ -52,7 +61,7 @@ class Mapping(Unique):
             raise MapError("this mapping has been unmapped; map the storage again")
         return self._array
 
-    def unmap(self, *, stream: Stream | None = None) -> None:
+    def unmap(self, *, stream: dm.Stream | None = None) -> None:
         """End the map. Edits are copied back on `stream`, or else the map's; this blocks until they arrive.
 
         A second call does nothing. If the copy fails or is interrupted the map stays open, with its
@@ -93,7 +102,7 @@ class MapManager(Unique):
         """The open mappings, oldest first."""
         return [mapping for state in self._open() if (mapping := self._handle(state)) is not None]
 
-    def unmap(self, array: Array | None, *, stream: Stream | None = None) -> None:
+    def unmap(self, array: Array | None, *, stream: dm.Stream | None = None) -> None:
         """End the mapping that gave `array`, as `Mapping.unmap` does; raise `MapError` if none is open.
 
         Unmapping `None` does nothing.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import attrs
 
+import dnnl_mem as dm
 from dnnl_mem import _checks
 from dnnl_mem._caller import warn
 from dnnl_mem.core import sleeping
@@ -18,34 +19,17 @@ from dnnl_mem.pool import report
 from dnnl_mem.pool.report import Stats
 from dnnl_mem.pool.state import PoolState, Settings
 
-if TYPE_CHECKING:
-    from dnnl_mem.engine import Engine
-
 __all__ = ["PointerInfo", "Pool"]
 
 
 class Pool(Unique):
-    """A cache of driver memory, for `engine.allocate(..., pool=pool)`. It lives while any of its blocks do.
-
-    Sizes are bytes. A setting that is left out comes from `DNNL_MEM_POOL`, else from our defaults.
-
-    - `max_poolable`: larger requests go straight to the driver and back; 0 turns pooling off.
-    - `min_slab`: the least that is taken from the driver at a time.
-    - `capacity`: how many empty segments are kept of each size.
-    - `max_idle`: the most that is kept in empty segments and pages.
-    - `limit`: the most that the pool ever holds, all kinds together; past it, `OutOfMemoryError`.
-    - `zero_init`: each allocation is zeroed, in the order of its stream, and so is what a sleep discards.
-    - `device_read_only`: tells the driver that kernels only read the pool's shared memory.
-    - `virtual_memory`: grow device memory by movable pages where the driver can, or never do. The first
-      three settings describe segments, and so rule it out.
-    - `options`: for the driver, which checks them. Ascend takes `memory_type` and `module_id`.
-    """
+    """A cache of driver memory, for `engine.allocate(..., pool=pool)`. Its blocks keep it alive."""
 
     __slots__ = ("__weakref__", "_engine", "_state")
 
     def __init__(
         self,
-        engine: Engine,
+        engine: dm.Engine,
         *,
         max_poolable: int | None = None,
         min_slab: int | None = None,
@@ -57,6 +41,32 @@ class Pool(Unique):
         virtual_memory: bool | None = None,
         options: Mapping[str, object] | None = None,
     ) -> None:
+        """Make a pool. A setting that is left out comes from `DNNL_MEM_POOL`, or else from our defaults.
+
+        - `limit`: the most that the pool ever holds, all kinds together. Past it comes `OutOfMemoryError`.
+        - `max_idle`: the most that is kept in empty segments and pages, all kinds together. By default there
+          is no cap.
+        - `zero_init`: each allocation is zeroed, in the order of its stream, and so is what a sleep discards.
+        - `virtual_memory`: whether device memory grows by movable pages, where the driver has them. By
+          default it does on CUDA and the simulated device, unless `limit` is under 32 MiB.
+        - `max_poolable`: larger requests go straight to the driver and back, so 0 turns pooling off. By
+          default there is no maximum, except that it is 0 for shared memory that the host may not touch while
+          the device runs.
+        - `min_slab`: the least that is taken from the driver at a time. By default it is 2 MiB, and for
+          device memory more as the pool grows.
+        - `capacity`: how many empty segments are kept of each size and kind. By default all are, until
+          growing would take the pool past 1.18 times its peak in use.
+        - `device_read_only`: tells the driver that kernels only read the pool's shared memory.
+        - `options`: for the driver, which checks them. Ascend takes `memory_type` and `module_id`.
+
+        `max_poolable`, `min_slab` and `capacity` select segments, and so are refused with
+        `virtual_memory=True`.
+
+        Examples:
+            >>> pool = dm.Pool(engine, limit=64 << 20, zero_init=True)
+            >>> engine.empty(3, np.int64, pool=pool).download()
+            array([0, 0, 0])
+        """
         core = open_core(engine)
         if options is not None:
             _checks.instance(options, Mapping, "options")
@@ -79,7 +89,8 @@ class Pool(Unique):
         self._attach(engine, core.pools.create(settings))
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> dm.Engine:
+        """The engine that it belongs to."""
         return self._engine
 
     @property
@@ -89,6 +100,7 @@ class Pool(Unique):
 
     @property
     def asleep(self) -> bool:
+        """Whether it sleeps. After Ctrl-C in `sleep` or `wake`, this tells how that call ended."""
         return self._state.sleep.asleep
 
     def stats(self, kind: str = "device") -> Stats:
@@ -106,16 +118,24 @@ class Pool(Unique):
     def sleep(self, *, keep: bool = True) -> None:
         """Give the pool's device memory back and keep its addresses, until `wake`.
 
-        It blocks until the work on that memory has ended. Calling it again does nothing.
+        It blocks until the work on that memory has ended. Another thread's call on the memory either finishes
+        first or is refused. Calling it again does nothing.
 
         `keep` saves the live blocks in ordinary host memory. Without it they wake undefined, or as zeros with
-        `zero_init`; only what a torch module's `state_dict()` lacks is saved, if `flatten_module` or
-        `mem_pool` put it here. While the pool sleeps, allocating from it, and every call of ours that touches
-        its device memory, raise `InvalidArgumentError`; a foreign kernel that touches it faults. Its host and
-        shared blocks stay usable.
+        `zero_init`, and only what a torch module's `state_dict()` lacks is saved.
 
-        It is refused while the memory is mapped (`MapError`) or any is shareable (`InvalidArgumentError`),
-        and without virtual memory (`UnsupportedError`). If it fails, the pool stays awake and whole.
+        While the pool sleeps, allocating from it, and every call of ours that touches its device memory,
+        raise `InvalidArgumentError`. Its host and shared blocks stay usable, and so do addresses, slicing,
+        `pointer_info`, `snapshot`, `trim` and `close`. Dropping a block frees its saved bytes. `stats` counts
+        the live blocks as `requested`, and not as `reserved`.
+
+        A sleep that fails leaves the pool awake and whole, unless the driver also refuses to undo it. It is
+        refused with:
+
+        - `MapError` while its device memory is mapped;
+        - `InvalidArgumentError` if any of that is shareable, or pinned by another engine; and in a finalizer,
+          signal handler or `progress` callback that has interrupted a call on the memory;
+        - `UnsupportedError` if the pool grows by segments.
         """
         keep, state = _checks.flag(keep, "keep"), self._state
         state.context.check_process()
@@ -165,7 +185,7 @@ class Pool(Unique):
         return f"<Pool {state.name!r} on {self._engine.info.name}{settings}, {status}>"
 
     @classmethod
-    def _of(cls, engine: Engine, state: PoolState) -> Pool:
+    def _of(cls, engine: dm.Engine, state: PoolState) -> Pool:
         """The user's handle to a pool: the one they have, or a new one if they have dropped it."""
         pool = state.handle()
         if not isinstance(pool, Pool):
@@ -173,7 +193,7 @@ class Pool(Unique):
             pool._attach(engine, state)
         return pool
 
-    def _attach(self, engine: Engine, state: PoolState) -> None:
+    def _attach(self, engine: dm.Engine, state: PoolState) -> None:
         self._engine = engine
         self._state = state
         state.handle = weakref.ref(self)
@@ -190,8 +210,12 @@ class PointerInfo:
     """What an address belongs to. A field that does not apply, or that the driver cannot tell, is `None`."""
 
     kind: Kind
+    """Where the memory lives."""
     base: int | None
+    """Where its allocation starts."""
     nbytes: int | None
+    """The size of its allocation."""
     device: str | None
     """The name of the device that owns device or shared memory."""
     pool: Pool | None
+    """The pool that it came from."""

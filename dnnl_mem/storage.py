@@ -7,11 +7,12 @@ rebind on another thread cannot pull the memory away half-way.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+import dnnl_mem as dm
 from dnnl_mem import _checks, _os
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core import copying, growing
@@ -28,31 +29,19 @@ from dnnl_mem.runtime import access as gate
 from dnnl_mem.runtime.lease import Lease, Ranges, Span
 from dnnl_mem.view import TensorView, view_of
 
-if TYPE_CHECKING:
-    from dnnl_mem.engine import Engine
-    from dnnl_mem.ipc.handle import IpcHandle
-    from dnnl_mem.stream import Event, Stream
-
 __all__ = ["MemoryStorage"]
-
-
-class _Omitted(int):
-    """A default that can be told from the same number, given."""
-
-
-_OMITTED = _Omitted(0)
 
 
 class MemoryStorage(Exchangeable):
     """One reference to a range of memory, which lives until the last reference of any sort is gone.
 
-    Made by `Engine.allocate`, `wrap`, `pin` and `open_ipc`. An omitted `stream` is the one that the
-    storage was allocated on.
+    Made by `Engine.allocate`, `wrap`, `pin` and `open_ipc`. Frameworks take it as bytes; for a dtype and a
+    shape, take a `view`.
     """
 
     __slots__ = ("__weakref__", "_closed_as", "_engine", "_span")
 
-    _engine: Engine
+    _engine: dm.Engine
     _span: Span | None
     """`None` once closed."""
     _closed_as: tuple[int, Kind]
@@ -63,7 +52,8 @@ class MemoryStorage(Exchangeable):
         raise TypeError("a MemoryStorage is made by engine.allocate(), engine.wrap() or engine.pin()")
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> dm.Engine:
+        """The engine that made it."""
         return self._engine
 
     @property
@@ -74,6 +64,7 @@ class MemoryStorage(Exchangeable):
 
     @property
     def kind(self) -> Kind:
+        """Where the memory lives."""
         span = self._span
         return self._closed_as[1] if span is None else span[0].origin.kind
 
@@ -84,18 +75,27 @@ class MemoryStorage(Exchangeable):
 
     @property
     def is_null(self) -> bool:
+        """Whether it has no address, and so no bytes."""
         return self._bound()[1] == 0
 
     @property
     def is_host_accessible(self) -> bool:
+        """Whether the host may touch the memory, as `np.asarray` does."""
         return self._bound()[0].origin.host_accessible
 
     @property
     def read_only(self) -> bool:
+        """Whether writing is refused, as it is for a read-only buffer or an array of JAX's."""
         return self._bound()[3]
 
     def sub_storage(self, offset: int, nbytes: int) -> MemoryStorage:
-        """A storage over `nbytes` of the same memory from `offset` on, which it keeps alive."""
+        """A storage over `nbytes` of the same memory from `offset` on, which it keeps alive. Does not block.
+
+        Examples:
+            >>> whole = engine.upload(np.arange(8, dtype=np.uint8)).storage
+            >>> whole.sub_storage(6, 2).view(np.uint8).download().tolist()
+            [6, 7]
+        """
         lease, address, size, read_only = self._bound()
         offset, nbytes = _checks.size(offset, "offset"), _checks.size(nbytes, "nbytes")
         if offset + nbytes > size:
@@ -119,9 +119,10 @@ class MemoryStorage(Exchangeable):
     def grow(self, nbytes: int) -> None:
         """Grow to `nbytes` in all, up to the `max_nbytes` that it was allocated with. It never shrinks.
 
-        The address and contents stay, and aliases made earlier keep their size. The new bytes are undefined,
-        or zeroed on the storage's stream if its pool has `zero_init`. Blocks only to reclaim memory; an
-        `OutOfMemoryError` changes nothing. An alias may grow only if it covers the whole allocation.
+        The address and contents stay, maps may be open, and aliases made earlier keep their size. The new
+        bytes are undefined, or zeroed on the storage's stream if its pool has `zero_init`. Blocks only to
+        reclaim memory; an `OutOfMemoryError` changes nothing. An alias may grow only if it covers the whole
+        allocation, so after `Engine.empty` keep `view.storage` and grow that.
         """
         nbytes = _checks.size(nbytes, "nbytes")
         lease = self._bound()[0]
@@ -171,10 +172,10 @@ class MemoryStorage(Exchangeable):
         shape: ShapeLike | None = None,
         *,
         access: str = "read_write",
-        stream: Stream | None = None,
-        after: Event | None = None,
+        stream: dm.Stream | None = None,
+        after: dm.Event | None = None,
     ) -> Mapping:
-        """Map the storage into a NumPy array, until the `Mapping` is unmapped.
+        """Map the storage into a NumPy array, until the caller unmaps the `Mapping`.
 
         `access` is `"read"`, `"read_write"`, or `"discard"` for an array whose contents are undefined and
         will all be assigned. Host-accessible memory is mapped in place; device memory is copied on `stream`.
@@ -182,6 +183,14 @@ class MemoryStorage(Exchangeable):
 
         With `after` it waits for that event alone, and an omitted `stream` is an idle one. The caller vouches
         that later work leaves these bytes alone.
+
+        Examples:
+            >>> storage = engine.allocate(16)
+            >>> with storage.map(np.float32, (2, 2), access="discard") as array:
+            ...     array[:] = 1.5
+            >>> with storage.map(np.float32, access="read") as array:
+            ...     float(array.sum())
+            6.0
         """
         span = self._span
         if span is None:
@@ -198,21 +207,27 @@ class MemoryStorage(Exchangeable):
         shape: ShapeLike | None = None,
         *,
         strides: ShapeLike | None = None,
-        offset: int = _OMITTED,
+        offset: int | None = None,
     ) -> TensorView:
         """A typed view of the same memory, which it keeps alive. Does not block.
 
         Alone, `shape` is as for `map`. With `strides` or the `offset` of element 0, both in bytes, the shape
         is required and need not cover the storage. An element outside it raises `InvalidArgumentError`.
+
+        Examples:
+            >>> storage = engine.upload(np.arange(6, dtype=np.int32)).storage
+            >>> storage.view(np.int32, (3,), strides=(8,), offset=4).download().tolist()
+            [1, 3, 5]
         """
         lease, address, nbytes, read_only = span = self._bound()
         resolved = dtypes.resolve(dtype)
-        if strides is None and offset is _OMITTED:
+        if strides is None and offset is None:
             extents = _checks.shape(shape, resolved.itemsize, nbytes)
             return view_of(self._engine, Region(lease, address, read_only, resolved, extents), self, span)
         if shape is None:
             raise TypeError("a view with strides or an offset needs its shape")
-        extents, offset = _checks.extents(shape, resolved.itemsize), _checks.size(offset, "offset")
+        extents = _checks.extents(shape, resolved.itemsize)
+        offset = _checks.optional_size(offset, "offset") or 0
         steps = None if strides is None else _checks.strides(strides, len(extents))
         region = Region(lease, address + offset, read_only, resolved, extents, steps)
         start, end = region.extent()
@@ -223,7 +238,7 @@ class MemoryStorage(Exchangeable):
             )
         return view_of(self._engine, region)
 
-    def use_on(self, stream: Stream) -> None:
+    def use_on(self, stream: dm.Stream) -> None:
         """Declare that foreign kernels on `stream` use this memory; call it before launching them.
 
         From then on maps and downloads wait for that stream, and the memory is not reused before the
@@ -255,7 +270,7 @@ class MemoryStorage(Exchangeable):
         lease = self._allocation("keep_during_sleep")
         lease.always_kept = (*getattr(lease, "always_kept", ()), ranges)
 
-    def export_ipc(self) -> IpcHandle:
+    def export_ipc(self) -> dm.IpcHandle:
         """A picklable handle that `Engine.open_ipc` opens in another process of the same user.
 
         The memory must come from `allocate(shareable=True)`. The handle keeps nothing alive: hold the
@@ -320,7 +335,7 @@ class MemoryStorage(Exchangeable):
         return bind(self._engine, span)
 
 
-def bind(engine: Engine, span: Span) -> MemoryStorage:
+def bind(engine: dm.Engine, span: Span) -> MemoryStorage:
     storage = object.__new__(MemoryStorage)
     storage._engine = engine
     storage._span = span

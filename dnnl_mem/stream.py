@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
+import dnnl_mem as dm
 from dnnl_mem import _checks
 from dnnl_mem.core import copying
 from dnnl_mem.core.handles import EventHandle, Operand, StreamHandle, open_core, require_same_engine
@@ -25,16 +26,16 @@ from dnnl_mem.transfer import private
 from dnnl_mem.transfer.staging import Staging
 from dnnl_mem.view import TensorView
 
-if TYPE_CHECKING:
-    from dnnl_mem.engine import Engine
-
 __all__ = ["Event", "Stream"]
 
 _new = object.__new__
 
 
-class _StreamProtocol(Protocol):
-    def __cuda_stream__(self) -> tuple[int, int]: ...
+class FrameworkStream(Protocol):
+    """A framework's stream that has `__cuda_stream__`."""
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """The protocol's version, and the native handle."""
 
 
 class Event(EventHandle, Unique):
@@ -55,7 +56,7 @@ class Event(EventHandle, Unique):
         raise TypeError("an Event is made by stream.record() or Event.from_native()")
 
     @classmethod
-    def from_native(cls, engine: Engine, handle: int, *, owner: object = None) -> Event:
+    def from_native(cls, engine: dm.Engine, handle: int, *, owner: object = None) -> Event:
         """Borrow a framework's event, which we never record, reset or destroy. Does not block.
 
         It must outlive this object and the streams' waits for it: pass what keeps it alive as `owner`. It
@@ -73,7 +74,11 @@ class Event(EventHandle, Unique):
 
     @property
     def native(self) -> int:
-        """The native handle, which this object owns. Keep it until the work that waits for it has ended."""
+        """The native handle: a `CUevent`, a `ze_event_handle_t` or an `aclrtEvent`.
+
+        This object owns it, so keep the object until the work that waits for it has ended. Do not record,
+        signal or reset it.
+        """
         self._context.check_process()
         return self._context.driver.native_event(self._handle)
 
@@ -116,8 +121,8 @@ class Event(EventHandle, Unique):
 class Stream(StreamHandle, Unique):
     """An in-order queue of work on an engine.
 
-    Queued work keeps its memory alive. The order of *data* between two streams is the caller's to set,
-    with `wait_for`. A `priority` of `"high"` or `"low"` is a hint, which a driver may ignore.
+    Queued work keeps its memory alive. The order of *data* between two streams is the caller's to set, with
+    `wait_for`.
 
     While a framework captures the stream into a graph, copies and fills between storages join that graph,
     which keeps their memory alive. What would wait, or involve a host array, raises `UnsupportedError`.
@@ -125,17 +130,18 @@ class Stream(StreamHandle, Unique):
 
     __slots__ = ("__weakref__", "_core", "_engine", "_let_go", "_queue")
 
-    _engine: Engine
+    _engine: dm.Engine
     _core: Core
     _queue: Queue | None
     _let_go: Callable[[], object] | None
 
-    def __init__(self, engine: Engine, *, priority: str = "normal") -> None:
+    def __init__(self, engine: dm.Engine, *, priority: str = "normal") -> None:
+        """Make a new queue. A `priority` of `"high"` or `"low"` is a hint, which a driver may ignore."""
         core = open_core(engine)
         self._attach(engine, core.queues.create(_checks.priority(priority)), True)
 
     @classmethod
-    def from_native(cls, engine: Engine, handle: int | _StreamProtocol, *, owner: object = None) -> Stream:
+    def from_native(cls, engine: dm.Engine, handle: int | FrameworkStream, *, owner: object = None) -> Stream:
         """Borrow a framework's in-order queue, which we never destroy.
 
         We may use it even after its memory is dropped: pass what keeps it alive as `owner`, or `close` this
@@ -149,7 +155,8 @@ class Stream(StreamHandle, Unique):
         return cls._over(engine, queue, queue.borrowed)
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> dm.Engine:
+        """The engine that it belongs to."""
         return self._engine
 
     @property
@@ -167,12 +174,30 @@ class Stream(StreamHandle, Unique):
     def copy(
         self, dst: MemoryStorage | TensorView | HostData, src: MemoryStorage | TensorView | HostData
     ) -> None:
-        """Do `dst[...] = src` between storages, views, NumPy arrays and buffers. It never casts.
+        """Do `dst[...] = src` between storages, views, arrays and buffers. It never casts or broadcasts.
 
-        The shapes must be equal, or for bare bytes the sizes; the two may overlap. Between storages and views
-        of this engine the copy is queued, and blocks only if it is strided and no kernel serves. A host array
-        is filled, or free to reuse, on return; small uploads are snapshots that do not block. A copy to or
-        from another engine blocks.
+        Sizes must be equal, and so must dtypes and shapes where both sides have them. A buffer of numbers
+        wider than a byte counts as an array, and any other is just bytes. Byte order is converted. The gaps
+        of a strided `dst` are never touched, and the padding of a structured dtype is written in a view but
+        not in a host array.
+
+        The two sides may overlap, and `src` is then read as it was before the call. It goes through scratch
+        memory from the default pool, or from its own while that sleeps. Overlap is found by address, so two
+        mappings of one file count as separate memory.
+
+        Between storages and views of this engine the copy is queued, and blocks only if it is strided and no
+        kernel serves. An array of up to 1 MiB on its way to the device is copied to staging, while
+        `staging_limit` has room, and that does not block either. All other copies block: those with a host
+        array, with another engine, or between byte orders. So a host array is always filled, or free to
+        reuse, on return. An array is never checked against open maps, but the copy waits for our work on one
+        that is also pinned or wrapped.
+
+        Examples:
+            >>> stream, row = engine.service_stream, engine.empty(4, np.int64)
+            >>> stream.copy(row, np.arange(4))
+            >>> stream.copy(row[1:], row[:-1])
+            >>> row.download()
+            array([0, 0, 1, 2])
         """
         queue = self._queue or self._open_queue()
         if type(dst) is TensorView:
@@ -193,8 +218,14 @@ class Stream(StreamHandle, Unique):
     ) -> None:
         """Do `dst[dst_rows] = src[src_rows]` between views or NumPy arrays, moving only those rows.
 
-        `None` means all rows. Indices follow NumPy's rules, so the last wins where `dst_rows` repeats a row.
-        It blocks when `copy` would.
+        `None` means all rows. Indices follow NumPy's rules, so they may have any shape, the source is
+        broadcast, and the last wins where `dst_rows` repeats a row. Overlap and blocking are as for `copy`.
+
+        Examples:
+            >>> table = engine.upload(np.arange(6).reshape(3, 2))
+            >>> engine.service_stream.copy_rows(table, table, dst_rows=[0, 2], src_rows=[2, 0])
+            >>> table.download().tolist()
+            [[4, 5], [2, 3], [0, 1]]
         """
         queue = self._open_queue()
         copying.copy_rows(self._core, queue, dst, src, dst_rows, src_rows)
@@ -202,17 +233,30 @@ class Stream(StreamHandle, Unique):
     def fill(self, dst: MemoryStorage | TensorView, pattern: object) -> None:
         """Queue a fill, which blocks only for strided host memory that no kernel reaches.
 
-        A storage takes an int from 0 to 255, bytes whose length divides its size, or a NumPy scalar.
-        A view takes a value in its dtype, and its gaps are left alone.
+        A storage takes an int from 0 to 255, bytes whose length divides its size, or a NumPy scalar. A view
+        takes a value that its dtype can hold, and its gaps are left alone.
+
+        Examples:
+            >>> row = engine.upload(np.zeros(4, np.int64))
+            >>> engine.service_stream.fill(row[::2], 7)
+            >>> row.download()
+            array([7, 0, 7, 0])
         """
         queue = self._open_queue()
         copying.fill(self._core, queue, dst, pattern)
 
     def using(self, *memory: MemoryStorage | TensorView) -> contextlib.AbstractContextManager[int]:
-        """A block in which to launch one's own kernels on this memory. It yields the native queue.
+        """A `with` block in which to launch one's own kernels on this memory. It yields the native queue.
 
         It does `use_on(self)` for each, and keeps them alive and awake to the end of the block. Where the
-        driver's queues take one thread at a time, our other threads stay off this one. Does not block.
+        driver's queues take one thread at a time, our other threads stay off this one. It blocks only for
+        another thread's block on such a queue, or for a framework that takes no events.
+
+        Examples:
+            >>> stream, x = dm.Stream(engine), engine.empty(1024, np.float32)
+            >>> with stream.using(x) as queue:
+            ...     queue == stream.native  # launch here, with queue and x.data_handle
+            True
         """
         queue, leases = self._open_queue(), []
         for each in memory:
@@ -238,6 +282,13 @@ class Stream(StreamHandle, Unique):
         """An event, which the caller owns, that is done when the work so far has ended. Does not block.
 
         With `timing` it notes the device's time, for `Event.seconds_since`.
+
+        Examples:
+            >>> stream, storage = engine.service_stream, engine.allocate(1 << 20)
+            >>> start = stream.record(timing=True)
+            >>> stream.fill(storage, 0)
+            >>> stream.record(timing=True).seconds_since(start) >= 0
+            True
         """
         queue, event = self._open_queue(), _new(Event)
         event._timed = timing is not False and _checks.flag(timing, "timing")
@@ -254,6 +305,15 @@ class Stream(StreamHandle, Unique):
         """Order this stream's later work after an event, or after another stream's work so far.
 
         Does not block, unless `other` belongs to another engine, or only this stream is being captured.
+
+        Examples:
+            >>> producer, consumer = dm.Stream(engine), dm.Stream(engine)
+            >>> a, b = engine.empty(2, np.int64), engine.empty(2, np.int64)
+            >>> producer.fill(a, 3)
+            >>> consumer.wait_for(producer)
+            >>> consumer.copy(b, a)
+            >>> b.download()
+            array([3, 3])
         """
         queue = self._open_queue()
         if not isinstance(other, Event | Stream):
@@ -309,12 +369,12 @@ class Stream(StreamHandle, Unique):
         return f"<Stream {queue.handle:#x} on {device}{role}>"
 
     @classmethod
-    def _over(cls, engine: Engine, queue: Queue, responsible: bool) -> Stream:
+    def _over(cls, engine: dm.Engine, queue: Queue, responsible: bool) -> Stream:
         stream = cls.__new__(cls)
         stream._attach(engine, queue, responsible)
         return stream
 
-    def _attach(self, engine: Engine, queue: Queue, responsible: bool) -> None:
+    def _attach(self, engine: dm.Engine, queue: Queue, responsible: bool) -> None:
         """`responsible`: no other `Stream` stands for this queue, so its caches end with this one."""
         self._engine = engine
         self._core = core = engine._remaining_core()

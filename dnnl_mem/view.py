@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from types import EllipsisType
-from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+import dnnl_mem as dm
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.core import copying
 from dnnl_mem.core.handles import queue_after, queue_of
@@ -17,49 +16,50 @@ from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array, Indices, keeping_packing
-from dnnl_mem.layout.indices import check_rows, refuse_repeats
+from dnnl_mem.layout.indices import Index, check_rows, refuse_repeats
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import Mapping
 from dnnl_mem.pool.pools import new_array
 from dnnl_mem.runtime.lease import Span
 from dnnl_mem.transfer import private
 
-if TYPE_CHECKING:
-    from dnnl_mem.engine import Engine
-    from dnnl_mem.storage import MemoryStorage
-    from dnnl_mem.stream import Event, Stream
-
 __all__ = ["TensorView"]
 
-_Index = SupportsIndex | slice | EllipsisType | None
 _new = object.__new__
 
 
 class TensorView(Exchangeable):
     """A dtype, a shape and strides over memory, which it keeps alive even if its storage is closed.
 
-    Made by `MemoryStorage.view`, and by `Engine.empty`, `upload`, `from_dlpack` and `load_safetensors`.
-    An omitted `stream` is the one that the storage was allocated on. A view is never rebound.
+    Made by `MemoryStorage.view`, and by `Engine.empty`, `upload`, `from_dlpack` and `load_safetensors`. A
+    view is never rebound. Indexing, `reshape`, `transpose` and `view` neither copy nor block. A view whose
+    elements overlap, as a stride of 0 makes them, can be read but not written.
+
+    Examples:
+        >>> matrix = engine.upload(np.arange(6).reshape(2, 3))
+        >>> matrix.T[1:].download().tolist()
+        [[1, 4], [2, 5]]
     """
 
     __slots__ = ("__weakref__", "_engine", "_region", "_span", "_storage")
 
-    _engine: Engine
+    _engine: dm.Engine
     _region: Region
     # These two are made on first need, which keeps slicing quick.
     _span: Span | None
-    _storage: MemoryStorage | None
+    _storage: dm.MemoryStorage | None
     _typed = True
 
     def __init__(self, *_: object) -> None:
         raise TypeError("a TensorView is made by engine.empty(), engine.upload() or storage.view()")
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> dm.Engine:
+        """The engine that made it."""
         return self._engine
 
     @property
-    def storage(self) -> MemoryStorage:
+    def storage(self) -> dm.MemoryStorage:
         """A storage over exactly the bytes that this view spans. Rebinding it leaves the view as it is."""
         storage, span = self._storage, self._spanned()
         if storage is None or storage._span is not span:
@@ -74,16 +74,17 @@ class TensorView(Exchangeable):
 
     @property
     def dtype(self) -> DType:
-        """Without `ml_dtypes`, bfloat16 and the float8 types show as unsigned integers."""
+        """The element type. Without `ml_dtypes`, bfloat16 and the float8 types show as unsigned integers."""
         return self._region.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._region.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes."""
+        """The distance in bytes between neighbours on each axis."""
         return self._region.strides
 
     @property
@@ -93,6 +94,7 @@ class TensorView(Exchangeable):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._region.shape)
 
     @property
@@ -115,7 +117,7 @@ class TensorView(Exchangeable):
 
     __contains__ = None
 
-    def __getitem__(self, key: _Index | tuple[_Index, ...]) -> TensorView:
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> TensorView:
         """A view of part of the same memory, by NumPy's rules for integers and slices."""
         # Inlined for speed.
         view = _new(TensorView)
@@ -155,12 +157,12 @@ class TensorView(Exchangeable):
         span = (region.lease, region.address, region.nbytes, False)
         return view_of(engine, region, engine._bind(span), span)
 
-    def use_on(self, stream: Stream) -> None:
+    def use_on(self, stream: dm.Stream) -> None:
         """Declare that foreign kernels on `stream` use this memory, as `MemoryStorage.use_on` does."""
         self.storage.use_on(stream)
 
     def map(
-        self, *, access: str = "read_write", stream: Stream | None = None, after: Event | None = None
+        self, *, access: str = "read_write", stream: dm.Stream | None = None, after: dm.Event | None = None
     ) -> Mapping:
         """Map the elements, as `MemoryStorage.map` does. The gaps of a strided view do not move."""
         region, span = self._region, self._span or self._spanned()
@@ -171,13 +173,20 @@ class TensorView(Exchangeable):
         indices: Indices,
         *,
         access: str = "read_write",
-        stream: Stream | None = None,
-        after: Event | None = None,
+        stream: dm.Stream | None = None,
+        after: dm.Event | None = None,
     ) -> Mapping:
         """Map `view[indices]` as one packed array, moving only those rows; otherwise like `map`.
 
         Indices follow NumPy's rules. A `read_write` map refuses a repeated row, because it could lose an
         edit; in a `discard` map the last copy wins.
+
+        Examples:
+            >>> table = engine.upload(np.zeros((4, 2), np.int64))
+            >>> with table.map_rows([3, 0]) as rows:
+            ...     rows[:] = [[1, 2], [3, 4]]
+            >>> table.download().tolist()
+            [[3, 4], [0, 0], [0, 0], [1, 2]]
         """
         region = self._region
         rows = check_rows(indices, region.shape, "indices")
@@ -189,12 +198,16 @@ class TensorView(Exchangeable):
         )
 
     def download(
-        self, out: Array | None = None, *, stream: Stream | None = None, after: Event | None = None
+        self, out: Array | None = None, *, stream: dm.Stream | None = None, after: dm.Event | None = None
     ) -> Array:
         """Copy the elements into `out`, or into a new array that the caller owns, and return it.
 
-        Blocks until all work on the memory has ended and the array is filled. `after` is as for
-        `MemoryStorage.map`.
+        The copy runs on `stream`. Blocks until all work on the memory has ended and the array is filled.
+        `after` is as for `MemoryStorage.map`.
+
+        Examples:
+            >>> engine.upload(np.arange(6))[::2].download()
+            array([0, 2, 4])
         """
         region = self._region
         core = core_of(region.lease)
@@ -237,7 +250,7 @@ class TensorView(Exchangeable):
 
 
 def view_of(
-    engine: Engine, region: Region, storage: MemoryStorage | None = None, span: Span | None = None
+    engine: dm.Engine, region: Region, storage: dm.MemoryStorage | None = None, span: Span | None = None
 ) -> TensorView:
     """`storage` is one over exactly the region's bytes, whose binding was `span`."""
     view = _new(TensorView)

@@ -12,7 +12,7 @@ from pathlib import Path
 import griffe
 
 import dnnl_mem as dm
-from tests.signatures import NOT_CONSTRUCTED
+from tests.support import ROOT
 
 PACKAGE = Path(dm.__file__).parent
 RELEASED = Path(__file__).with_name("released_api.txt")
@@ -20,17 +20,33 @@ RELEASED = Path(__file__).with_name("released_api.txt")
 OPERATORS = {"__enter__", "__exit__", "__len__", "__getitem__", "__iter__", "__eq__", "__hash__"}
 PROTOCOLS = {"__init__", "__array__", "__dlpack__", "__dlpack_device__", "__cuda_stream__"}
 PROTOCOLS |= {"__cuda_array_interface__", "__sycl_usm_array_interface__"}
+SUBMODULES = ("testing", "typing", "interop.cupy", "interop.torch")
+
+
+def load(package):
+    """The source is only read, so this needs no framework. As in the reference, private constructors go."""
+    extensions = griffe.load_extensions(ROOT / "docs/griffe_extension.py")
+    return griffe.load(
+        package.name, search_paths=[package.parent], try_relative_path=False, extensions=extensions
+    )
+
+
+def members_of(owner):
+    return {
+        name: each
+        for name, each in owner.all_members.items()
+        if name[0] != "_" or name in OPERATORS | PROTOCOLS
+    }
 
 
 def stub_of(package):
-    """The source is only read, so this needs no framework. Each submodule is written as a class."""
-    root = griffe.load(package.name, search_paths=[package.parent], try_relative_path=False)
+    """Each submodule is written as a class."""
+    root = load(package)
 
     def exports(module):
         return "".join(declare(module[name], root.exports) for name in sorted(module.exports))
 
-    submodules = ("testing", "interop.cupy", "interop.torch")
-    blocks = [block(f"class {name.replace('.', '_')}", exports(root[name])) for name in submodules]
+    blocks = [block(f"class {name.replace('.', '_')}", exports(root[name])) for name in SUBMODULES]
     return "".join([exports(root), *blocks])
 
 
@@ -44,9 +60,7 @@ def declare(member, public):
         # An error has all its ancestors for bases, so that losing any of them shows.
         bases = {str(base) for each in [member, *member.mro()] for base in each.bases}
         bases = sorted(base for base in bases if base in public or base in vars(builtins))
-        names = {each for each in member.all_members if each[0] != "_" or each in OPERATORS | PROTOCOLS}
-        names -= {"__init__"} if name in NOT_CONSTRUCTED else set()
-        body = "".join(declare(member.all_members[each], public) for each in sorted(names))
+        body = "".join(declare(each, public) for _, each in sorted(members_of(member).items()))
         return block(f"class {name}({', '.join(bases)})".removesuffix("()"), body)
     if member.is_function and name not in OPERATORS:
         return f"def {name}({', '.join(parameters_of(member))}): ...\n"
@@ -60,12 +74,7 @@ def parameters_of(function):
         if each.kind is kinds.keyword_only and not starred:
             yield "*"
         starred = starred or each.kind in (kinds.keyword_only, kinds.var_positional)
-        default = each.default
-        if isinstance(default, griffe.ExprName) and default.canonical_path.startswith("dnnl_mem."):
-            default = function.modules_collection[default.canonical_path].value
-        if str(default).startswith("_"):  # A private sentinel.
-            default = "..."
-        yield stars + each.name if stars or default is None else f"{each.name}={default}"
+        yield stars + each.name if stars or each.default is None else f"{each.name}={each.default}"
 
 
 def breaking_changes(package):

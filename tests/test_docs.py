@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from tests.api_page import faults
 from tests.support import ROOT, require
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -84,43 +83,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-
-
-def api_page():
-    """The errors are listed in Concepts."""
-    errors = re.search(r"^## Errors\n.*?(?=^## |\Z)", (ROOT / "docs/concepts.md").read_text(), re.S | re.M)
-    return f"{(ROOT / 'docs/api.md').read_text()}\n{errors[0]}"
-
-
-def test_the_api_page_has_every_member_with_its_real_signature():
-    found = [f"{name} {fault}" for name, fault in faults(api_page()).items()]
-    assert not found, "\n".join(["In docs/api.md:", *found])
-
-
-def test_deleting_the_row_of_any_call_is_noticed():
-    page = api_page()
-    rows = re.findall(r"^\| `[\w. ]+\(.*\n", page, re.M)
-    assert rows
-    before = faults(page)
-    assert [row for row in rows if faults(page.replace(row, "", 1)) == before] == []
-
-
-@pytest.mark.parametrize(
-    ("written", "subject"),
-    [
-        ("`sub_storage(start, nbytes)`", "sub_storage"),
-        ("`sub_storage(nbytes, offset)`", "sub_storage"),
-        ("`sub_storage(offset)`", "sub_storage"),
-        ("`sub_storage(offset, *, nbytes)`", "sub_storage"),
-        ("`sub_storage(offset, nbytes=0)`", "sub_storage"),
-        ("`sub_storage(offset, nbytes)`, `split()`", "split"),
-    ],
-)
-def test_a_wrong_row_is_noticed(written, subject):
-    def faults_of(cell, heading="MemoryStorage"):
-        return faults(f"## {heading}\n\n| {cell} | an alias |\n\n## MemoryStorage\n")
-
-    right = "`sub_storage(offset, nbytes)`"
-    assert f"MemoryStorage.{subject}" not in faults_of(right)
-    assert f"MemoryStorage.{subject}" in faults_of(written)
-    assert "MemoryStorage.sub_storage" in faults_of(right, heading="TensorView")

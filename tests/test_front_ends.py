@@ -57,7 +57,7 @@ def private_names(source, folder):
             owner = ast.unparse(node.value)
             if owner == "self":
                 own.add(node.attr)
-            elif node.attr not in dm.__all__ if owner == "dm" else node.attr.startswith("_"):
+            elif node.attr not in (*dm.__all__, "typing") if owner == "dm" else node.attr.startswith("_"):
                 found.add(node.attr)
     return found - own - TORCH_INTERNALS - NAMED_TUPLE_METHODS
 

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import inspect
 import re
 
 import pytest
@@ -12,7 +11,7 @@ from tests.support import ROOT, run_python
 
 # Highest first. A module belongs to the first layer that has a prefix of its name.
 LAYERS = [
-    ("cli", "__main__", "testing", "interop"),
+    ("cli", "__main__", "testing", "typing", "interop"),
     ("engine", "stream", "storage", "view", "map_manager", "memory_pool"),
     ("exchange", "ipc", "checkpoint"),
     ("core",),
@@ -31,8 +30,6 @@ SOURCES = {
 }
 
 
-# Annotations may point upwards only to name a public class.
-UPWARD_ANNOTATIONS = {("errors", "map_manager"), ("engine", "testing")}
 VENDOR_WORDS = re.compile(
     r"(?<![a-z])(level.?zero|ze|cuda|nvidia|sycl|oneapi|xpu|intel|ascend|acl|npu|sim|cpu)(?![a-z])"
 )
@@ -117,14 +114,29 @@ def test_imports_point_down_and_form_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_annotations_point_down_too():
-    upward = {(a, b) for a in SOURCES for b in imports_of(a, ast.walk) if layer_of(b) < layer_of(a)}
-    assert upward == UPWARD_ANNOTATIONS
+def test_annotations_import_nothing_from_above():
+    assert [(a, b) for a in SOURCES for b in imports_of(a, ast.walk) if layer_of(b) < layer_of(a)] == []
+
+
+def public_names_in_code(source):
+    """An annotation may name any public class, as `dm.Engine`, which is looked up only if someone asks."""
+    nodes = list(ast.walk(ast.parse(source)))
+    annotations = [getattr(node, field, None) for node in nodes for field in ("annotation", "returns")]
+    in_annotations = {node for each in annotations if each for node in ast.walk(each)}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and node not in in_annotations]
+    return [node.attr for node in attributes if ast.unparse(node.value) == "dm"]
+
+
+def test_only_front_ends_run_code_through_the_package():
+    assert public_names_in_code("def f(x: dm.Pool) -> dm.Stream: dm.Engine()") == ["Engine"]
+    assert [
+        name for name in SOURCES if layer_of(name) and public_names_in_code(SOURCES[name].read_text())
+    ] == []
 
 
 def test_the_top_level_is_the_api():
     files = {path.stem for path in (ROOT / "dnnl_mem").glob("*.py")}
-    assert files == {*LAYERS[1], *LAYERS[-1], "testing", "_checks", "__init__", "__main__"}
+    assert files == {*LAYERS[1], *LAYERS[-1], "testing", "typing", "_checks", "__init__", "__main__"}
     assert {name for name in SOURCES if re.match(r"interop\.[a-z]", name)} == {
         "interop.torch",
         "interop.cupy",
@@ -207,26 +219,6 @@ def test_vendor_knowledge_is_noticed(code):
 def test_no_layer_probes_another_for_a_private_name(module):
     probes = re.findall(r"(?:has|get)attr\((?!self)[^,]+, \"_(?!_)\w+", SOURCES[module].read_text())
     assert probes == []
-
-
-def test_public_signatures_have_real_types():
-    owners = [value for name in dm.__all__ if inspect.isclass(value := getattr(dm, name))]
-    members = {
-        f"{owner.__name__}.{name}": getattr(member, "fget", member)
-        for owner in owners
-        for name, member in inspect.getmembers(owner)
-        if name.endswith("__") or not name.startswith("_")
-    }
-    ours = {
-        name: each for name, each in members.items() if "dnnl_mem" in str(getattr(each, "__module__", ""))
-    }
-    assert "Stream.copy" in ours
-    vague = [
-        name
-        for name, each in ours.items()
-        if re.search(r"\bAny\b", str(getattr(each, "__annotations__", "")))
-    ]
-    assert vague == []
 
 
 def test_every_exported_name_resolves_and_nothing_else_does():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+import dnnl_mem as dm
 from dnnl_mem import _checks
 from dnnl_mem.checkpoint import background, commit, encoding, snapshot, writing
 from dnnl_mem.checkpoint.encoding import Layout
@@ -30,7 +31,7 @@ from dnnl_mem.transfer.scheduler import running_total
 
 def save_safetensors(
     path: str | os.PathLike[str],
-    tensors: Mapping[str, Operand | FileTensor | Array | np.generic],
+    tensors: Mapping[str, dm.TensorView | FileTensor | Array | np.generic],
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int | None = None,
@@ -39,14 +40,35 @@ def save_safetensors(
 ) -> Future[None] | None:
     """Save views of any engines and strides, NumPy arrays and file tensors; block until they are on disk.
 
-    The save follows all work queued on their memory, which stays the caller's and must not change
-    meanwhile. `path` is a file; or, with `max_shard_bytes`, a folder, written as transformers reads it.
-    `progress(done, total)` gets bytes, on the calling thread. However the call ends, `path` holds the
-    earlier checkpoint or the new one, whole. Of two saves to one path, the later call prevails.
+    The save follows all work queued on their memory, which stays the caller's and must not change meanwhile.
+    Each tensor is written little-endian, in C order and aligned, and one that has two names is written twice.
+    However the call ends, `path` holds the earlier checkpoint or the new one, whole. `progress(done, total)`
+    gets bytes, on the calling thread, and an exception from it cancels the save.
+
+    `path` is a file, which gets just the `metadata` given. With `max_shard_bytes` it is a folder, made if it
+    is missing. Tensors then fill `model-00001-of-0000N.safetensors` in turn, a larger one alone, with
+    `model.safetensors.index.json`; if all fit in one, that is `model.safetensors`. Each shard has the
+    metadata, with `"format": "pt"` unless another is given. A leading `~` is the home folder.
 
     With `wait=False` it blocks only until it has a snapshot in host memory, and before that if too many saves
     are pending. It gives a future, which cannot be cancelled. The tensors may then change or go. Pending
-    saves run in order, on another thread, which also calls `progress`, and end before the process exits.
+    saves run in order, on another thread, which also calls `progress` and the future's callbacks.
+
+    An open writing map raises `MapError`, and a full disk or a missing or read-only folder an `OSError`.
+    These raise `InvalidArgumentError`, before anything is written:
+
+    - a dtype that the format lacks, masked elements, a sleeping pool, or a closed or changed file;
+    - a tensor named `__metadata__`, text that UTF-8 cannot hold, or a header or index over 100 MB;
+    - a file whose name ends in `.json`, or a new folder whose name ends in that or `.safetensors`;
+    - a `config.json` whose `transformers_weights` would hide the new files.
+
+    Examples:
+        >>> weight = engine.upload(np.ones((4, 2), np.float32))
+        >>> saved = dm.save_safetensors("head.safetensors", {"weight": weight.T}, wait=False)
+        >>> engine.service_stream.fill(weight, 2)
+        >>> saved.result()
+        >>> engine.load_safetensors("head.safetensors")["weight"].download().max().item()
+        1.0
     """
     if isinstance(path, Mapping):
         raise TypeError("the path comes first: save_safetensors(path, tensors)")

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import EllipsisType
-from typing import Self, SupportsIndex
+from typing import Self
 
 from numpy.typing import DTypeLike
 
@@ -17,16 +16,15 @@ from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array, address_of
-from dnnl_mem.layout.indices import BadIndexError, basic_key
+from dnnl_mem.layout.indices import BadIndexError, Index, basic_key
 from dnnl_mem.pool.pools import reclaiming
-
-_Index = SupportsIndex | slice | EllipsisType | None
 
 
 class FileTensor:
     """A tensor in a file, or a part of one. It never changes, and keeps its file open unless that is closed.
 
-    `Engine.load_safetensors`, `save_safetensors` and `np.asarray` read it.
+    `Engine.load_safetensors`, `save_safetensors` and `np.asarray` read it. It cannot be pickled, so let each
+    process open the checkpoint.
     """
 
     __slots__ = ("_source",)
@@ -36,11 +34,12 @@ class FileTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._source.shape
 
     @property
     def dtype(self) -> DType:
-        """Without `ml_dtypes`, bfloat16 and the float8 types show as unsigned integers."""
+        """The element type, as for `TensorView.dtype`."""
         return self._source.dtype
 
     @property
@@ -48,7 +47,7 @@ class FileTensor:
         """The size of the elements, without any gaps."""
         return self._source.nbytes
 
-    def __getitem__(self, key: _Index | tuple[_Index, ...]) -> FileTensor:
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> FileTensor:
         """A part of this tensor, by NumPy's rules for integers and slices. Nothing is read."""
         source = self._source
         try:
@@ -78,7 +77,7 @@ class FileTensor:
 
 
 class Checkpoint(Mapping[str, FileTensor]):
-    """The tensors of a checkpoint by name, in the order of their files."""
+    """What `open_safetensors` gives: a read-only mapping of names to file tensors, in the files' order."""
 
     def __init__(self, shards: list[Shard]) -> None:
         self._shards = shards
@@ -90,6 +89,7 @@ class Checkpoint(Mapping[str, FileTensor]):
         return {key: value for shard in self._shards for key, value in shard.metadata.items()}
 
     def __getitem__(self, name: str) -> FileTensor:
+        """The tensor of this name. Nothing is read."""
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -118,8 +118,20 @@ def open_safetensors(path: str | os.PathLike[str]) -> Checkpoint:
 
     Blocks while it reads and checks the headers, and reads nothing else. A folder gives the checkpoint that
     transformers would load, unless it may be a leftover. The files stay open until the caller closes the
-    mapping, or has dropped both it and its tensors. A faulty or unclear checkpoint raises
-    `InvalidArgumentError`.
+    mapping, or has dropped both it and its tensors. A header, an index or `config.json` may have 100 MB, and
+    a tensor 64 axes.
+
+    A faulty, unclear or changing checkpoint raises `InvalidArgumentError`, with the file, the cause and the
+    remedy. It names what often gets mistaken for a checkpoint: a Git LFS or git-annex pointer, an HTML page,
+    a pickle, a zip archive, GGUF, `.npy`, HDF5, gzip and zstd. A missing path or a refused read is an
+    `OSError`, and a header that does not fit in memory an `OutOfMemoryError`.
+
+    Examples:
+        >>> tensors = {"w": np.arange(6).reshape(3, 2)}
+        >>> dm.save_safetensors("model.safetensors", tensors, metadata={"step": "1"})
+        >>> with dm.open_safetensors("model.safetensors") as checkpoint:
+        ...     checkpoint.metadata, np.asarray(checkpoint["w"][2])
+        ({'step': '1'}, array([4, 5]))
     """
     # A header of 100 MB takes several times that to parse.
     return Checkpoint(reclaiming(partial(open_checkpoint, path)))

@@ -66,12 +66,16 @@ class Unique:
 
 
 class Kind(enum.StrEnum):
-    """Where memory lives: pinned on the host, on the device, or migrating between the two."""
+    """Where memory lives. Calls also take the plain strings. The CPU engine gives `host` for every kind."""
 
     HOST = "host"
+    """Host memory, which is pinned so that the device can reach it."""
     DEVICE = "device"
+    """The device's own memory, which the host reaches only through a map or a copy."""
     SHARED = "shared"
+    """Memory that the driver moves between the host and the device."""
     UNKNOWN = "unknown"
+    """Borrowed memory that the driver does not know."""
 
 
 class Direction(enum.IntEnum):
@@ -98,13 +102,19 @@ class DeviceInfo:
     name: str
     """The name that `Engine` takes, such as `"cuda:0"`, or `"level_zero:0.1"` for a sub-device."""
     backend: str
+    """`"level_zero"`, `"cuda"`, `"ascend"`, `"cpu"` or `"sim"`."""
     product: str
+    """The vendor's name for the device."""
     driver_version: str
+    """The driver's version, as text."""
     total_memory: int | None
+    """The size of the device's memory."""
     max_allocation: int | None
     """The largest allocation that the driver makes without relaxed limits."""
     page_size: int | None
+    """The smallest page of virtual memory."""
     kinds: tuple[Kind, ...]
+    """The kinds of memory that the device has."""
     abilities: frozenset[str]
     """Any of `"virtual_memory"`, `"host_registration"`, `"ipc"`, `"row_kernel"`, `"strided_kernel"`,
     `"copy_2d"` and `"capture"`."""
@@ -116,8 +126,11 @@ class NativeHandles(NamedTuple):
     """An engine's native handles, as `Engine.from_native` takes them. One that does not exist is 0."""
 
     context: int
+    """Such as a `CUcontext` or a `ze_context_handle_t`."""
     device: int
+    """A `ze_device_handle_t`, or on CUDA and Ascend the device's ordinal."""
     driver: int
+    """A `ze_driver_handle_t`."""
 
 
 class Traits(NamedTuple):

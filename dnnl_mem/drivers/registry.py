@@ -106,7 +106,12 @@ def _best_first(found: Iterable[DeviceInfo]) -> list[DeviceInfo]:
 
 
 def devices() -> list[DeviceInfo]:
-    """List the devices found, best first: discrete ones, integrated ones, and the CPU. Loads the drivers."""
+    """List the devices found, best first: discrete ones, integrated ones, and the CPU. Loads the drivers.
+
+    Examples:
+        >>> dm.devices()[-1].backend
+        'cpu'
+    """
     discovered = (backend for backend, entry in BACKENDS.items() if entry.discovered)
     return _best_first(info for backend in discovered for info in _survey(backend).listed)
 

@@ -10,6 +10,7 @@ Invariants:
 from __future__ import annotations
 
 import ctypes
+import datetime
 import functools
 import math
 import sys
@@ -29,7 +30,10 @@ from dnnl_mem.layout.geometry import Shape, packed_strides, reach
 from dnnl_mem.layout.host import MEMORY
 
 if TYPE_CHECKING:
-    from typing_extensions import CapsuleType
+    from typing_extensions import CapsuleType as CapsuleType
+else:
+    # Python names this type only from 3.13.
+    CapsuleType = type(datetime.datetime_CAPI)
 
 VERSION = (1, 1)
 

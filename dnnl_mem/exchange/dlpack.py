@@ -7,7 +7,7 @@ the device's label when `dl_device` asks for it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from dnnl_mem.drivers import peers
 from dnnl_mem.drivers.base import Kind
 from dnnl_mem.drivers.dialect import HOST, HOST_TYPES, UNORDERED, Device
 from dnnl_mem.exchange import capsule, frameworks, handover
-from dnnl_mem.exchange.capsule import ExchangeError, Received
+from dnnl_mem.exchange.capsule import CapsuleType, ExchangeError, Received
 from dnnl_mem.exchange.handover import Export
 from dnnl_mem.exchange.torch_table import table_for
 from dnnl_mem.layout import host
@@ -28,21 +28,20 @@ from dnnl_mem.runtime import access, undeclared
 from dnnl_mem.runtime.lease import Lease
 from dnnl_mem.runtime.queue import Queue
 
-if TYPE_CHECKING:
-    from typing_extensions import CapsuleType
-
 _DEVICE = Kind.DEVICE
 _BOOLEANS, _INTEGERS = (bool, np.bool_), (int, np.integer)
 _LAZY_FLAGS = (("is_neg", "resolve_neg"), ("is_conj", "resolve_conj"))
 
 
-class Producer(Protocol):
-    """A tensor that speaks DLPack."""
+class SupportsDLPack(Protocol):
+    """A framework's tensor that has `__dlpack__` and `__dlpack_device__`."""
 
     @property
-    def __dlpack__(self) -> Callable[..., object]: ...
+    def __dlpack__(self) -> Callable[..., object]:
+        """The method that gives a capsule. Its parameters differ between frameworks."""
 
-    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The type and the number of the tensor's device."""
 
 
 def device_of(core: Core, lease: Lease) -> Device:

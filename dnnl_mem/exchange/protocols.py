@@ -5,7 +5,7 @@ NumPy's array interface and the device's own do not name the consumer's stream, 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,13 +15,11 @@ from dnnl_mem.core.handles import Operand
 from dnnl_mem.core.state import core_of
 from dnnl_mem.drivers.dialect import Elements
 from dnnl_mem.exchange import capsule, dlpack, handover
+from dnnl_mem.exchange.capsule import CapsuleType
 from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.host import Array
 from dnnl_mem.runtime import access, undeclared
 from dnnl_mem.runtime.lease import Holder, Lease
-
-if TYPE_CHECKING:
-    from typing_extensions import CapsuleType
 
 
 class Exchangeable(Operand):
@@ -44,7 +42,13 @@ class Exchangeable(Operand):
 
         The consumer's `stream` is ordered after the work on the memory, and the memory is not reused before
         that stream has finished with it. This blocks for a consumer on the host, and for a stream that the
-        driver cannot order. What cannot be exported as asked raises `BufferError`.
+        driver cannot order. A `stream` of -1 orders nothing.
+
+        Strides are kept, those of size-1 axes too. Shared memory gets the device's label, with no copy, when
+        `dl_device` asks. Any other change of device copies, unless `copy=False` forbids it. Negative strides,
+        on which PyTorch aborts, and misaligned device memory need `copy=True`. Read-only memory needs a
+        versioned capsule, except for JAX; PyTorch ignores the flag. What cannot be exported as asked raises
+        `BufferError`.
         """
         region = self._region
         return dlpack.export(core_of(region.lease), region, stream, max_version, dl_device, copy)
@@ -78,12 +82,16 @@ class Exchangeable(Operand):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
-        """Only on CUDA device and shared memory. Blocks; the memory then lives as long as this object."""
+        """Only on CUDA device and shared memory, aligned and of one of NumPy's own number types. Blocks.
+
+        The memory then lives as long as this object, even if that is closed. Negative strides are called
+        read-only, which CuPy takes and torch refuses.
+        """
         return self._lend("__cuda_array_interface__")
 
     @property
     def __sycl_usm_array_interface__(self) -> dict[str, object]:
-        """Only on Level Zero memory. Blocks; the memory then lives as long as this object."""
+        """Only on Level Zero memory. Its types, blocking and lifetime are those of the CUDA interface."""
         return self._lend("__sycl_usm_array_interface__")
 
     def __reduce__(self) -> NoReturn:

@@ -52,14 +52,29 @@ def flatten_module(
 ) -> tuple[dm.MemoryStorage, dict[str, dm.TensorView]]:
     """Move a module's parameters and buffers into one new storage; return it, and a view for each name.
 
-    Tensors keep their identity, class, strides and values. Those that shared memory still do, as do plain
-    tensor attributes that alias them. They keep the storage alive. The copies follow the work on torch's
-    current stream, and the call blocks until they have ended. What `state_dict()` lacks survives the pool's
-    `sleep(keep=False)`.
+    Tensors keep their identity, class, attributes, hooks, strides and values, and come out aligned. Those
+    that shared memory or a torch storage still do, as do plain tensor attributes that alias them, also inside
+    containers and other objects. They keep the storage alive. The copies follow the work on torch's current
+    stream, and the call blocks until they have ended.
 
-    A tensor that is not dense, or has no data, raises `InvalidArgumentError`. So does a change of device that
-    a tensor or a module has code of its own for: call `module.to` first. Memory that torch cannot use raises
-    `UnsupportedError`. On any failure the module is unchanged.
+    On a CUDA engine, `device` and `shared` give a CUDA module, and `host` a CPU module in pinned memory.
+    Gradients follow, but as with `module.to`, other tensors and an optimizer's state do not. Empty tensors
+    stay in torch's memory, with an empty view. So do the scale and zero point of a per-channel fake quantizer
+    that has not run, with no view; run one batch first to have them move.
+
+    On any failure the module is unchanged. Memory that torch cannot use raises `UnsupportedError`, and these
+    raise `InvalidArgumentError`:
+
+    - meta, lazy, sparse, nested, quantized and lazily conjugated tensors, wrappers such as `DTensor`, and
+      types narrower than a byte. Run a lazy module once, and flatten before sharding;
+    - a change of device that a tensor or a module has code of its own for, as bitsandbytes' parameters do.
+      Call `module.to` first.
+
+    Examples:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> storage, views = flatten_module(model, attach()[0])
+        >>> views["weight"].data_handle == model.weight.data_ptr()
+        True
     """
     require_module(module)
     require_engine(engine)

@@ -31,7 +31,9 @@ from dnnl_mem.interop._writing import write
 def load_module(
     module: torch.nn.Module,
     engine: dm.Engine,
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: str
+    | os.PathLike[str]
+    | Mapping[str, dm.FileTensor | dm.TensorView | dm.typing.Array | torch.Tensor],
     *,
     strict: bool = True,
     progress: Callable[[int, int], object] | None = None,
@@ -39,13 +41,29 @@ def load_module(
     """Do `load_state_dict` into the module's parameters and persistent buffers, wherever they lie.
 
     `source` is what `open_safetensors` opens, or a mapping of names to file tensors, views, arrays or torch
-    tensors. No address changes. Floats are cast, through at most 256 MiB of scratch memory. A tied weight may
-    come under any of its names. The load follows all work on the memory and on torch's current stream, and
-    blocks until it has ended. `progress(done, total)` gets the source's bytes, on the calling thread.
+    tensors. No address changes. Floats are cast, through at most 256 MiB of torch's memory, or less if the
+    device is full. A tied weight may come under any of its names. The load follows all work on the memory and
+    on torch's current stream, and blocks until it has ended. `progress(done, total)` gets the source's bytes,
+    on the calling thread.
 
-    It gives the names that are missing and those that are unexpected; unless `strict` is false, either kind
-    raises `InvalidArgumentError`. So do another shape, tied weights that differ, and a source of which no
-    name matches, all before anything moves. If a file fails half-way, the module is left partly written.
+    It gives the names that are missing and those that are unexpected. These raise `InvalidArgumentError`,
+    before anything moves:
+
+    - any such name, unless `strict` is false; and a source of which no name matches;
+    - another shape, a difference of type other than between floats, or tied weights that differ;
+    - meta, quantized and wrapped tensors, and state that a module computes, such as `get_extra_state`'s. Its
+      hooks for loading do not run, so use `load_state_dict` for these;
+    - a peft adapter's file, if the active adapter is merged, has other layers or ranks, or is scaled
+      otherwise than the `adapter_config.json` beside the path says.
+
+    If a file fails half-way, `progress` raises or Ctrl-C comes, the module is left partly written.
+
+    Examples:
+        >>> model = torch.nn.Linear(2, 2)
+        >>> load_module(model, attach()[0], {"bias": np.ones(2)}, strict=False)
+        IncompatibleKeys(missing_keys=['weight'], unexpected_keys=[])
+        >>> model.bias.tolist()
+        [1.0, 1.0]
     """
     require_module(module)
     if not isinstance(strict, bool):

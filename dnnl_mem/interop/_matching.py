@@ -22,7 +22,9 @@ class IncompatibleKeys(NamedTuple):
     """What `load_module` did not load, as torch's `load_state_dict` tells it."""
 
     missing_keys: list[str]
+    """The module's names that the source lacks."""
     unexpected_keys: list[str]
+    """The source's names that the module lacks."""
 
 
 def match(

@@ -32,8 +32,16 @@ def save_module(
 
     The tensors may lie anywhere, and stay torch's. The save follows the work on torch's current stream. It
     blocks until they are on disk; or, with `wait=False`, until they are in host memory, and gives a future.
-    A module's tied weights are written once, under the name that transformers looks for. What is not a plain
-    dense tensor raises `InvalidArgumentError`, before anything is written.
+    What is not a plain dense tensor raises `InvalidArgumentError`, before anything is written.
+
+    A module's tied weights are written once, under the name that transformers looks for, or else the first. A
+    mapping's are written under every name. Names lose the `_orig_mod` of `torch.compile`, and `load_module`
+    takes either form. The metadata has `"format": "pt"` unless another is given.
+
+    Examples:
+        >>> save_module(torch.nn.Linear(4, 2), attach()[0], "linear.safetensors")
+        >>> sorted(dm.open_safetensors("linear.safetensors"))
+        ['bias', 'weight']
     """
     if not isinstance(module, torch.nn.Module | Mapping):
         raise TypeError(

@@ -17,6 +17,7 @@ from dnnl_mem import _os
 from dnnl_mem.errors import InvalidArgumentError
 
 DType = np.dtype[Any]
+"""A NumPy dtype."""
 
 NARROW_FLOATS = {
     "bfloat16": 2,

@@ -17,16 +17,19 @@ from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
 
 Array = NDArray[Any]
+"""A NumPy array of any dtype."""
 
 
 class Buffer(Protocol):
-    """`collections.abc.Buffer`, which Python 3.11 lacks."""
+    """An object with the buffer protocol. This is `collections.abc.Buffer`, which Python 3.11 lacks."""
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 
 HostData = Array | np.generic | Buffer
+"""A NumPy array or scalar, or a buffer."""
 Indices = slice | Sequence[int] | Sequence[Sequence[int]] | Array | int
+"""Row numbers, as NumPy takes them for the first axis."""
 
 # A buffer of numbers wider than a byte says what it holds. Any other is just bytes.
 _NUMBER_FORMAT = re.compile(r"[@=<>!]?(?:[hHiIlLqQefd]|Z[fd])")

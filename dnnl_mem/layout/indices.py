@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from dnnl_mem import _checks
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout.geometry import Shape
 
+Index = SupportsIndex | slice | EllipsisType | None
+"""An index for one axis that gives a view, not a copy."""
 Rows = NDArray[np.int64]
 _BASIC = frozenset({int, slice, EllipsisType, NoneType})
 

@@ -29,6 +29,7 @@ class Stats:
     reserved: int
     """Held from the driver."""
     peak_reserved: int
+    """The most that `reserved` has been."""
     cached: int
     """Reserved and free to be allocated again."""
     pending: int
@@ -48,17 +49,25 @@ class BlockInfo:
     """One allocation in a snapshot."""
 
     address: int
+    """Where it starts."""
     nbytes: int
+    """Its size."""
     kind: Kind
+    """Where it lives."""
     pool: str
     """The `name` of its pool."""
     stream: int
     """The native handle of the stream that it was allocated on."""
     tag: str | None
+    """The `tag` that it was allocated with."""
     call_site: str | None
     """`file:line in function`, if call sites were being tracked when it was allocated."""
     held_by: tuple[str, ...]
-    """Any of `"storage"` (or a view), `"map"`, `"mapped array"`, `"export"`, `"graph"`, `"queued work"`."""
+    """What keeps it from being reused.
+
+    Any of `"map"`, `"mapped array"`, `"export"`, `"graph"` and `"queued work"`. `"storage"`, which includes
+    views, appears when none of the first four does.
+    """
 
 
 def stats(

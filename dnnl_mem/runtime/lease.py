@@ -44,7 +44,7 @@ class Saved(NamedTuple):
 
 
 Ranges = Callable[[], Iterable[tuple[int, int]]]
-"""Gives pairs of a start and an end address."""
+"""A function that gives pairs of a start and an end address."""
 
 
 class Block:

@@ -9,14 +9,15 @@ import warnings
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, SupportsIndex
 
 import attrs
 
+import dnnl_mem as dm
 from dnnl_mem import _os
 from dnnl_mem.drivers.base import Kind, NativeHandles, Unique
 from dnnl_mem.drivers.sim.accesses import Access
-from dnnl_mem.drivers.sim.kernels import Operand, accesses_of, argument, declared_end, no_bytes
+from dnnl_mem.drivers.sim.kernels import accesses_of, argument, declared_end, no_bytes
 from dnnl_mem.drivers.sim.memory import KINDS, NAME, Area, Memory, Role, Uses
 from dnnl_mem.drivers.sim.queues import Event, MisuseError, Queue, Work
 from dnnl_mem.drivers.sim.races import History, Race, RaceError, RaceWarning
@@ -31,11 +32,6 @@ _RACES_KEPT = 100
 handles = itertools.count(0x1000)
 """One sequence for all devices, so that no handle is valid twice, or on two devices."""
 live_devices: weakref.WeakValueDictionary[int, SimulatedDevice] = weakref.WeakValueDictionary()
-
-
-class _Stream(Protocol):
-    @property
-    def native(self) -> int: ...
 
 
 @attrs.define
@@ -67,21 +63,7 @@ class SimulatedDevice(Unique):
     Pass it to `Engine`; several engines may share one. Its device addresses cannot be read from the host.
     Queued work runs only when a wait or an event query needs it, and two streams that touch the same bytes
     with no order between them give a `RaceWarning`. Every copy, fill and free is checked against the live
-    allocations.
-
-    Args:
-        memory: The bytes of device and shared memory, together. Pinned host memory is not limited.
-        virtual_memory: Whether pools can grow by mapping pages.
-        poison: Scribble 0xCD on fresh and reused memory, and 0xDD on freed memory. Without it, untouched
-            memory costs no RAM, so `memory` may be far more than the machine has.
-        strided_kernel: Whether the device copies and fills any layout in one call.
-        copy_2d: Whether it has a two-dimensional copy, which serves where the kernel cannot.
-
-    Attributes:
-        calls: How often each driver call was made, failed ones included, by names such as `"allocate"`,
-            `"free"`, `"copy"` and `"synchronize"`. Taking and freeing a page count as the first two.
-        bytes_to_host: The bytes of all copies queued from device or shared memory to the host.
-        bytes_to_device: The same, the other way.
+    allocations. torch and JAX take its `host` and `shared` memory, but not its `device` memory.
     """
 
     def __init__(
@@ -93,10 +75,32 @@ class SimulatedDevice(Unique):
         strided_kernel: bool = True,
         copy_2d: bool = True,
     ) -> None:
+        """Make a device.
+
+        - `memory`: the bytes of device and shared memory, together. Pinned host memory is not limited.
+        - `virtual_memory`: whether pools can grow by mapping pages.
+        - `poison`: write 0xCD to fresh and reused memory, and 0xDD to freed memory. Without it, untouched
+          memory costs no RAM, so `memory` may be far more than the machine has.
+        - `strided_kernel`: whether the device copies and fills any layout in one call.
+        - `copy_2d`: whether it has a two-dimensional copy, which serves where the kernel cannot.
+
+        Examples:
+            >>> device = dm.testing.SimulatedDevice(memory=64 << 20)
+            >>> view = dm.Engine(device).upload(np.zeros(100, np.uint8))
+            >>> device.bytes_to_device
+            100
+        """
         capacity = _integer("memory", memory, 1)
         self.calls: Counter[str] = Counter()
+        """How often each driver call was made, failed ones included.
+
+        The names are such as `"allocate"`, `"free"`, `"copy"` and `"synchronize"`. Taking and freeing a page
+        count as the first two.
+        """
         self.bytes_to_host = 0
+        """The bytes of all copies queued from device or shared memory to the host."""
         self.bytes_to_device = 0
+        """The bytes of all copies queued from the host to device or shared memory."""
         self._native = NativeHandles(context=next(handles), device=next(handles), driver=0)
         self._lock = _os.new_lock()
         self._memory = Memory(capacity, bool(poison), self._native.context)
@@ -130,11 +134,19 @@ class SimulatedDevice(Unique):
         return self._memory.peak[_kind(kind)]
 
     @contextlib.contextmanager
-    def hold(self, stream: _Stream) -> Iterator[None]:
+    def hold(self, stream: dm.Stream) -> Iterator[None]:
         """Keep the stream's work from running during a `with` statement. Holds nest.
 
-        Meanwhile events behind that work are not done, and a wait for it blocks until the hold ends. So
-        wait on another thread, or after the hold.
+        Meanwhile events behind that work are not done, and a wait for it blocks until the hold ends. So wait
+        on another thread, or after the hold.
+
+        Examples:
+            >>> engine = dm.Engine("sim")
+            >>> stream, storage = dm.Stream(engine), engine.allocate(16)
+            >>> with dm.testing.device_of(engine).hold(stream):
+            ...     stream.fill(storage, 7)
+            ...     stream.record().done()
+            False
         """
         holds, token = self._queue_of(stream).holds, object()
         try:
@@ -145,22 +157,31 @@ class SimulatedDevice(Unique):
 
     def launch(
         self,
-        stream: _Stream,
+        stream: dm.Stream,
         fn: Callable[..., object],
         *addresses: int,
-        reads: Iterable[Operand] = (),
-        writes: Iterable[Operand] = (),
+        reads: Iterable[dm.MemoryStorage | dm.TensorView] = (),
+        writes: Iterable[dm.MemoryStorage | dm.TensorView] = (),
     ) -> None:
         """Queue `fn` on the stream as a foreign kernel, without blocking.
 
         It is called with a writable `uint8` array for each address, valid during the call. As with a real
-        kernel, nothing is kept alive or ordered for it. What `fn` raises comes out of the wait or event
-        query that ran it.
+        kernel, nothing is kept alive or ordered for it, so call `use_on` first. What `fn` raises comes out of
+        the call that makes it run. That is usually a wait, but may be an allocation, or a finalizer, whose
+        error Python only prints.
 
         `reads` and `writes` are the storages and views that it touches, which are checked for races. The
         array for an address in one of them ends where that does, and an index or slice past the end raises
-        `IndexError`. Any other array runs to the end of the driver's allocation, which under a pool is past
-        the end of the storage, so slice it.
+        `IndexError`. That guard does not cover the gaps of a strided view, a write to `reads`, or what
+        `np.asarray` makes of the array. Any other array runs to the end of the driver's allocation, which is
+        past the end of the storage.
+
+        Examples:
+            >>> engine = dm.Engine("sim")
+            >>> device, x = dm.testing.device_of(engine), engine.empty(3, np.uint8)
+            >>> device.launch(engine.service_stream, lambda array: array.fill(1), x.data_handle, writes=[x])
+            >>> x.download().tolist()
+            [1, 1, 1]
         """
         queue = self._queue_of(stream)
         if not callable(fn):
@@ -206,10 +227,9 @@ class SimulatedDevice(Unique):
     def fail_next(self, name: str, *, after: int = 0, lost: bool = False) -> None:
         """Make the next driver call of this name, as in `calls`, raise `DriverError` and have no effect.
 
-        Args:
-            after: Let this many such calls succeed first. Failures of one name queue up behind each other.
-            lost: Raise `DeviceLostError` instead, and lose the device for good: its queued work is dropped,
-                and from then on only calls that release something succeed.
+        `after` lets that many such calls succeed first, and failures of one name queue up behind each other.
+        With `lost` it raises `DeviceLostError` instead, and the device is lost for good: its queued work is
+        dropped, and only calls that release something succeed.
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
@@ -221,7 +241,7 @@ class SimulatedDevice(Unique):
         with self._lock:
             self._failures.setdefault(name, deque()).append(failure)
 
-    def _queue_of(self, stream: _Stream) -> Queue:
+    def _queue_of(self, stream: dm.Stream) -> Queue:
         handle = getattr(stream, "native", None)
         if not isinstance(handle, int):
             raise TypeError(f"stream must be a Stream, not {type(stream).__name__}")

@@ -32,7 +32,10 @@ _Alive = Callable[[], object]
 
 
 class RaceWarning(RuntimeWarning):
-    """Two simulated streams, or one and the host, touch the same bytes in no order, and one writes."""
+    """Two simulated streams, or one and the host, touch the same bytes in no order, and one writes.
+
+    It is a `RuntimeWarning`.
+    """
 
 
 class Race(NamedTuple):

@@ -27,16 +27,26 @@ def offload(
 ) -> Offload:
     """Make the module run on the engine's device, with at most `budget` bytes of its weights there.
 
-    What does not fit stays on the host, and is copied to the device just before each use. `blocks` are
-    the submodules that may be streamed; by default, the members of the module's outermost repeated lists.
-    `pool` supplies the device memory. `host_limit` caps the bytes that are pinned; by default that is what
-    the host or its container can spare. Other streamed weights stay where they are, and move more slowly.
+    What does not fit stays on the host, and is copied to the device just before each use. `blocks` are the
+    submodules that may be streamed; by default, the members of the module's outermost repeated lists, except
+    tiny ones. `pool` supplies the device memory. `host_limit` caps the bytes that are pinned. By default
+    pinning stops while a fifth of the host's or the container's memory, or 8 GiB if that is less, is still
+    available. Other streamed weights stay where they are, and move more slowly.
 
-    The module owns the memory, and dropping the result changes nothing. This call blocks until the weights
-    have moved. The module's calls are ordered on torch's current stream, and block until their last copy has
-    ended. A budget that is too small raises `InvalidArgumentError`, which names the least that works; so
-    does a module that cannot be moved. A module that is refused is unchanged. Offloading a module again
-    closes its earlier offload.
+    The module owns the memory, until `Offload.close` or until Python's collector frees the module. This call
+    blocks until the weights have moved. The module's calls are ordered on torch's current stream, and block
+    until their last copy has ended. Offloading a module again closes its earlier offload.
+
+    A budget that is too small raises `InvalidArgumentError`, which names the least that works. So does a
+    module with meta or lazy tensors, or one that needs code of its own to move, as bitsandbytes' do. A module
+    that is refused is unchanged.
+
+    Examples:
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))
+        >>> with offload(model, attach()[0], budget=1 << 20) as offloaded:
+        ...     y = model(torch.ones(256, device=model[0].weight.device))
+        ...     offloaded.streamed_bytes > 3 << 20
+        True
     """
     require_module(module)
     require_engine(engine)
@@ -48,7 +58,10 @@ def offload(
 
 
 class Offload:
-    """What `offload` gives. Its `repr` tells what is resident, what is streamed and what is pinned."""
+    """What `offload` gives. It is a context manager, and dropping it changes nothing.
+
+    Its `repr` tells what is resident, what is streamed and what is pinned.
+    """
 
     def __init__(self, offloaded: OffloadedModule) -> None:
         self._offloaded = offloaded
