@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its API page agrees with the code."""
+"""The manual's code runs, with only the packages that it names, and its links lead somewhere."""
 
 import os
 import re
@@ -7,33 +7,33 @@ import sys
 
 import pytest
 
+from tests.manual import BLOCKS, PAGES
 from tests.support import ROOT, require
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+def cases():
+    for block in BLOCKS:
+        marks = [pytest.mark.frameworks] if block.packages - {"pytest"} else []
+        marks += [pytest.mark.gpu] if block.needs_a_gpu else []
+        for device in [""] if marks else ["", "sim"]:
+            yield pytest.param(block, device, id=f"{block.name}-{device or 'default'}", marks=marks)
 
 
-def blocks():
-    for page in PAGES:
-        for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M), 1):
-            needs = re.match(r"# needs: (\w+)", code)
-            devices = [None] if needs else [None, "sim"]
-            marks = [pytest.mark.frameworks] if needs else []
-            marks += [pytest.mark.gpu] if needs and needs[1] == "cuda" else []
-            for device in devices:
-                yield pytest.param(
-                    code, device, id=f"{page.stem}-{number}-{device or 'default'}", marks=marks
-                )
-
-
-@pytest.mark.parametrize(("code", "device"), list(blocks()))
-def test_a_block_runs_as_a_script(code, device, tmp_path):
-    if code.startswith("# needs:"):
-        require("torch")
+@pytest.mark.parametrize(("block", "device"), list(cases()))
+def test_a_block_runs_as_a_script(block, device, tmp_path):
+    for package in block.packages:
+        require(package)
     script = tmp_path / "block.py"
-    script.write_text(code)
-    env = os.environ | {"PYTHONPATH": str(ROOT), "DNNL_MEM_DEVICE": device or ""}
+    script.write_text(block.code)
+    env = os.environ | {"PYTHONPATH": str(ROOT), "DNNL_MEM_DEVICE": device}
     result = subprocess.run([sys.executable, script], env=env, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.name)
+def test_a_block_names_the_packages_that_it_imports(block):
+    imported = set(re.findall(r"^(?:import|from) (\w+)", block.code, re.M))
+    assert imported - {"dnnl_mem", "numpy", *sys.stdlib_module_names} == block.packages
 
 
 BESIDE_BUSY_KERNELS = """
@@ -59,14 +59,12 @@ finally:
 @pytest.mark.gpu
 @pytest.mark.frameworks
 @pytest.mark.parametrize(
-    "code",
-    [
-        pytest.param(each.values[0], id=each.id)
-        for each in blocks()
-        if each.id.startswith(("README", "guide")) and each.id.endswith("default")
-    ],
+    "block",
+    [each for each in BLOCKS if each.name.startswith(("README", "guide"))],
+    ids=lambda block: block.name,
 )
-def test_a_block_runs_beside_busy_torch_kernels(code, tmp_path):
+def test_a_block_runs_beside_busy_torch_kernels(block, tmp_path):
+    code = block.code
     assert "attach(" not in re.sub("#.*", "", code) and not re.search(r"synchronize|\.wait\(", code)
     script = tmp_path / "block.py"
     script.write_text(code)

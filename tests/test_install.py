@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual import BLOCKS
 from tests.pythons import PythonUnavailable, find_python
 from tests.support import ROOT, require, unavailable
 
@@ -100,6 +101,12 @@ def test_a_git_url_installs_and_checks_itself(repository, tmp_path):
 def test_the_wheel_installs_checks_itself_and_conforms(repository, wheel, tmp_path, version, pins):
     scripts = install(tmp_path, version, wheel, *pins)
     assert run(scripts / "dnnl-mem", "check", cwd=tmp_path)
+    run(scripts / "python", repository / "examples/demo.py", cwd=tmp_path)
+    for block in BLOCKS:
+        if not block.packages:
+            (tmp_path / block.name).mkdir()
+            (tmp_path / block.name / "block.py").write_text(block.code)
+            run(scripts / "python", "block.py", cwd=tmp_path / block.name)
 
     run(scripts / "pip", "install", f"{wheel}[test]", *pins, cwd=tmp_path)
     # With no source beside them, the tests can only import what was installed.
