@@ -193,9 +193,8 @@ class TensorView(Exchangeable):
         if access == "read_write":
             refuse_repeats(rows.ravel())
         picked, shape = region.select(rows.ravel()), rows.shape + region.shape[1:]
-        return self._engine._map_manager._map(
-            picked, self._spanned(), region.dtype, shape, access, stream, after
-        )
+        dtype = dtypes.of_part(region.dtype, 0, region.shape[1:], region.strides[1:])
+        return self._engine._map_manager._map(picked, self._spanned(), dtype, shape, access, stream, after)
 
     def download(
         self, out: Array | None = None, *, stream: dm.Stream | None = None, after: dm.Event | None = None

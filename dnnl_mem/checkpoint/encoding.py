@@ -7,8 +7,6 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from dnnl_mem._checks import MAX_SIZE
 from dnnl_mem.checkpoint.faults import show
 from dnnl_mem.checkpoint.header import DTYPES, MAX_JSON, METADATA
@@ -16,8 +14,6 @@ from dnnl_mem.checkpoint.writing import Placed, Tensor
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.geometry import Shape
-from dnnl_mem.layout.host import address_of
-from dnnl_mem.layout.region import Region
 
 _WORD = 8
 _CODES = {name: code for code, (name, bits) in DTYPES.items() if bits >= 8}
@@ -94,26 +90,16 @@ def _code(name: str, tensor: Tensor) -> str:
 
 def _unpacked_shape(name: str, tensor: Tensor, packing: dtypes.Packing) -> Shape:
     """The format counts elements where our shapes count bytes."""
-    if not _is_whole(tensor, packing):
-        raise InvalidArgumentError(
-            f"cannot save tensor {show(name)} as {packing.code}: its bytes cut through elements; take whole "
-            "groups of 3 bytes along the last axis, or save its view('uint8')"
-        )
     *rows, row_bytes = tensor.shape or (1,)
+    if tensor.nbytes and row_bytes * 8 % packing.bits:
+        raise InvalidArgumentError(
+            f"cannot save tensor {show(name)} as {packing.code}: its rows cut through elements; give the "
+            "last axis whole groups of 3 bytes, or save its view('uint8')"
+        )
     count = row_bytes * 8 // packing.bits
     if packing.shape is not None and not rows and count == math.prod(packing.shape):
         return packing.shape
     return (*rows, count)
-
-
-def _is_whole(tensor: Tensor, packing: dtypes.Packing) -> bool:
-    if isinstance(tensor, Region):
-        return packing.is_whole(tensor.address - tensor.lease.block.address, tensor.shape, tensor.strides)
-    if isinstance(tensor, np.ndarray):
-        base = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
-        return packing.is_whole(address_of(tensor) - address_of(base), tensor.shape, tensor.strides)
-    # A part of a file tensor keeps its packing only if it is whole.
-    return True
 
 
 def _check_length(text: bytes, what: str, remedy: str) -> None:

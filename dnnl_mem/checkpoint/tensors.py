@@ -57,10 +57,8 @@ class FileTensor:
         except (IndexError, OverflowError, ValueError) as error:
             refusal = InvalidArgumentError if isinstance(error, ValueError) else BadIndexError
             raise refusal(f"cannot index a file tensor of shape {source.shape}: {error}") from None
-        packing = dtypes.packing_of(source.dtype)
-        if packing and not packing.is_whole(address_of(part) - source.address, part.shape, part.strides):
-            return FileTensor(source.like(part, dtypes.resolve("uint8")))
-        return FileTensor(source.like(part))
+        dtype = dtypes.of_part(source.dtype, address_of(part) - source.address, part.shape, part.strides)
+        return FileTensor(source.like(part, dtype))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Read the elements into a new array that the caller owns. Blocks."""

@@ -66,6 +66,15 @@ def packing_of(dtype: DType) -> Packing | None:
     return None if fields is None else Packing(*fields)
 
 
+def of_part(dtype: DType, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> DType:
+    """The dtype of a part that starts `offset` bytes into a tensor.
+
+    A part that cuts packed elements apart is plain bytes, since a copy of it would no longer show the cut.
+    """
+    packing = packing_of(dtype)
+    return np.dtype(np.uint8) if packing and not packing.is_whole(offset, shape, strides) else dtype
+
+
 def resolve(spec: Any) -> DType:
     """The dtype that `spec` means, if memory can hold it."""
     if type(spec) is type or type(spec) is str:

@@ -111,9 +111,8 @@ def as_array(data: object, name: str) -> tuple[Array, bool]:
         if type(data) is not np.ndarray and _is_masked(data):
             raise InvalidArgumentError(f"{name} has masked elements, which memory cannot hold; use filled()")
         array, typed = np.asarray(data), True
-        if array.dtype.metadata and dtypes.packing_of(array.dtype) and not _is_over_ours(array):
-            # NumPy hands a dtype's metadata on to what it computes, such as elements that it has unpacked.
-            array = array.view(np.uint8)
+        if array.dtype.metadata and dtypes.packing_of(array.dtype):
+            array = array.view(_packed_or_plain(array))
         if isinstance(data, np.generic):
             array.setflags(write=False)
     else:
@@ -157,10 +156,14 @@ def keeping_packing(array: Array) -> Array:
     return array
 
 
-def _is_over_ours(array: object) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return hasattr(array, "__array_interface__")
+def _packed_or_plain(array: Array) -> DType:
+    """NumPy hands a dtype's metadata on to any slice and to what it computes, such as unpacked elements."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not hasattr(whole.base, "__array_interface__"):
+        return np.dtype(np.uint8)
+    return dtypes.of_part(array.dtype, address_of(array) - address_of(whole), array.shape, array.strides)
 
 
 def _is_masked(array: object) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dnnl_mem.errors import InvalidArgumentError
-from dnnl_mem.layout import geometry, host, overlap
+from dnnl_mem.layout import dtypes, geometry, host, overlap
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.geometry import Shape, is_packed, packed_strides, reach
 from dnnl_mem.layout.host import Array, address_of
@@ -95,7 +95,7 @@ class Region:
         region = _new(Region)
         region.lease = self.lease
         region.read_only = self.read_only
-        region.dtype = self.dtype
+        region.dtype = dtype = self.dtype
         region.shape = ghost.shape
         region.strides = ghost.strides
         region.nbytes = nbytes = ghost.nbytes
@@ -103,6 +103,8 @@ class Region:
         region.dense = ghost.flags.c_contiguous
         region.rows = None
         region._ghost = ghost
+        if dtype.metadata:
+            region.dtype = dtypes.of_part(dtype, region.address - self.address, ghost.shape, ghost.strides)
         return region
 
     def index(self, key: Any) -> Region:

@@ -104,11 +104,23 @@ def test_a_slice_counts_its_own_elements(engine, checkpoint, resaved, way, name,
 @pytest.mark.parametrize("key", [np.s_[:, 1:4], np.s_[:, :4], np.s_[:, ::3], np.s_[:, ::-1], np.s_[:3, 0]])
 def test_bytes_that_cut_through_elements_are_never_saved_as_f6(engine, checkpoint, resaved, key):
     tensor = checkpoint["six"]
-    for part in (loaded(engine, tensor)[key], np.asarray(tensor)[key]):
-        with pytest.raises(dm.InvalidArgumentError, match="cut through elements"):
-            resaved({"t": part})
-        assert resaved({"t": part.view("uint8")}) == resaved({"t": tensor[key]})
-    assert resaved({"t": tensor[key]})["t"][0] == "U8"
+    view, array = loaded(engine, tensor)[key], np.asarray(tensor)[key]
+    plain = {"t": ("U8", list(array.shape), array.tobytes())}
+    with view.map(access="read") as mapped:
+        for part in (tensor[key], view, array, view.copy(), view.download(), engine.upload(array), mapped):
+            assert resaved({"t": part}) == plain
+
+
+def test_nor_are_transposed_or_picked_ones(engine, checkpoint, resaved):
+    view = loaded(engine, checkpoint["six"])
+    assert resaved({"t": view[:3].T.copy()})["t"][0] == "U8"
+    with view[0].map_rows([1, 2, 3], access="read") as picked, view.map_rows([2], access="read") as rows:
+        assert [resaved({"t": each})["t"][0] for each in (picked, rows)] == ["U8", "F6_E2M3"]
+
+
+def test_new_memory_whose_rows_end_within_an_element_is_refused(engine, checkpoint, resaved):
+    with pytest.raises(dm.InvalidArgumentError, match="cut through elements"):
+        resaved({"t": engine.empty((3, 4), checkpoint["six"].dtype)})
 
 
 @pytest.mark.parametrize("name", ["four", "six"])
