@@ -18,7 +18,10 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of all our errors, except the plain `TypeError` for a wrong type."""
+    """The base of our errors.
+
+    A wrong type is a plain `TypeError`, and what the operating system refuses is an `OSError`.
+    """
 
     mapping: dm.Mapping | None = None
     """The `Mapping` that is still open, when this error interrupted its unmap."""
@@ -53,7 +56,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class MapError(Error):
-    """An access conflicts with an open map, or the memory is of unknown kind and nobody vouched for it."""
+    """An access conflicts with an open map, a map is not open, or the memory's kind is unknown."""
 
 
 class UnsupportedError(Error):

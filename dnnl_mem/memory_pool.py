@@ -122,12 +122,14 @@ class Pool(Unique):
         first or is refused. Calling it again does nothing.
 
         `keep` saves the live blocks in ordinary host memory. Without it they wake undefined, or as zeros with
-        `zero_init`, and only what a torch module's `state_dict()` lacks is saved.
+        `zero_init`. Even then it saves the ranges given to `keep_during_sleep`, and what a torch module's
+        `state_dict()` lacks, if `flatten_module`, `offload` or `mem_pool` put that here.
 
         While the pool sleeps, allocating from it, and every call of ours that touches its device memory,
         raise `InvalidArgumentError`. Its host and shared blocks stay usable, and so do addresses, slicing,
         `pointer_info`, `snapshot`, `trim` and `close`. Dropping a block frees its saved bytes. `stats` counts
-        the live blocks as `requested`, and not as `reserved`.
+        the live blocks as `requested`, and not as `reserved`. On the CPU engine, blocks of every kind sleep,
+        whatever the settings.
 
         A sleep that fails leaves the pool awake and whole, unless the driver also refuses to undo it. It is
         refused with:
@@ -135,7 +137,7 @@ class Pool(Unique):
         - `MapError` while its device memory is mapped;
         - `InvalidArgumentError` if any of that is shareable, or pinned by another engine; and in a finalizer,
           signal handler or `progress` callback that has interrupted a call on the memory;
-        - `UnsupportedError` if the pool grows by segments.
+        - `UnsupportedError` if an accelerator's pool grows by segments.
         """
         keep, state = _checks.flag(keep, "keep"), self._state
         state.context.check_process()

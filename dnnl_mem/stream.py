@@ -182,8 +182,9 @@ class Stream(StreamHandle, Unique):
         not in a host array.
 
         The two sides may overlap, and `src` is then read as it was before the call. It goes through scratch
-        memory from the default pool, or from its own while that sleeps. Overlap is found by address, so two
-        mappings of one file count as separate memory.
+        memory of its own size, which a captured graph keeps. That comes from the default pool, or from the
+        source's while the default one sleeps. Overlap is found by address, so two mappings of one file count
+        as separate memory.
 
         Between storages and views of this engine the copy is queued, and blocks only if it is strided and no
         kernel serves. An array of up to 1 MiB on its way to the device is copied to staging, while
@@ -249,8 +250,8 @@ class Stream(StreamHandle, Unique):
         """A `with` block in which to launch one's own kernels on this memory. It yields the native queue.
 
         It does `use_on(self)` for each, and keeps them alive and awake to the end of the block. Where the
-        driver's queues take one thread at a time, our other threads stay off this one. It blocks only for
-        another thread's block on such a queue, or for a framework that takes no events.
+        driver's queues take one thread at a time, our other threads stay off this one. It blocks for another
+        thread's block on such a queue, and may block on memory that a framework or a host array has.
 
         Examples:
             >>> stream, x = dm.Stream(engine), engine.empty(1024, np.float32)

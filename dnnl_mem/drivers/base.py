@@ -75,7 +75,7 @@ class Kind(enum.StrEnum):
     SHARED = "shared"
     """Memory that the driver moves between the host and the device."""
     UNKNOWN = "unknown"
-    """Borrowed memory that the driver does not know."""
+    """Borrowed memory that the driver does not know, or that this device cannot reach."""
 
 
 class Direction(enum.IntEnum):

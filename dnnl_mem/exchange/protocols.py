@@ -42,7 +42,8 @@ class Exchangeable(Operand):
 
         The consumer's `stream` is ordered after the work on the memory, and the memory is not reused before
         that stream has finished with it. This blocks for a consumer on the host, and for a stream that the
-        driver cannot order. A `stream` of -1 orders nothing.
+        driver cannot order. A `stream` of -1 orders nothing, and later maps and reuse then wait for the whole
+        device.
 
         Strides are kept, those of size-1 axes too. Shared memory gets the device's label, with no copy, when
         `dl_device` asks. Any other change of device copies, unless `copy=False` forbids it. Negative strides,
