@@ -25,9 +25,6 @@ QUICK_READY := .venv/.installed-test
 PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS)
 NO_GIL := PYTHON_GIL=0 .venv-free-threaded/bin/python
 THREADED := --free-threaded -m 'not frameworks'
-PUBLIC := dnnl_mem dnnl_mem.interop.torch dnnl_mem.interop.cupy dnnl_mem.testing dnnl_mem.typing
-REFERENCE := (echo '<!-- `make reference` writes this page from the docstrings. -->'; \
-	for module in $(PUBLIC); do echo; $(BIN)/griffe2md --format-md $$module || exit; done)
 # The SYCL tests import the checkout, which needs these.
 FOR_SYCL_TESTS := numpy attrs pytest pytest-timeout
 
@@ -60,10 +57,10 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(REFERENCE) | diff --unified docs/api.md - || { echo 'docs/api.md is stale: run `make reference`' >&2; exit 1; }
+	$(BIN)/python docs/reference.py | diff --unified docs/api.md - || { echo 'docs/api.md is stale: run `make reference`' >&2; exit 1; }
 
 reference: $(READY)
-	mkdir -p build && $(REFERENCE) > build/api.md && mv build/api.md docs/api.md
+	$(BIN)/python docs/reference.py > docs/api.md
 
 released-api: $(QUICK_READY)
 	$(BIN)/python -m tests.public_api

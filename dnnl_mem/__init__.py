@@ -9,7 +9,8 @@ storages, mappings and checkpoints are context managers.
 
 A dtype is any of NumPy's that holds no objects, an `ml_dtypes` type, a `torch.dtype`, or a name such as
 `"bfloat16"` or `"float8_e4m3fn"`. Without `ml_dtypes`, arrays of such types hold the bits as unsigned
-integers, although `Stream.fill` still takes the number. Types narrower than a byte travel as `uint8`.
+integers, so a writing map of one is refused, although `Stream.fill` still takes the number. Types narrower
+than a byte travel as `uint8`.
 
 Every example assumes `import numpy as np`, `import dnnl_mem as dm` and `engine = dm.Engine()`.
 """

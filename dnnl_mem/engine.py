@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Self, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 import dnnl_mem as dm
 from dnnl_mem import _checks, _os
@@ -24,6 +24,7 @@ from dnnl_mem.exchange import dlpack, frameworks
 from dnnl_mem.exchange.capsule import CapsuleType
 from dnnl_mem.exchange.dlpack import SupportsDLPack
 from dnnl_mem.layout import dtypes, host
+from dnnl_mem.layout.dtypes import DTypeLike
 from dnnl_mem.layout.host import Array, HostData
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import MapManager

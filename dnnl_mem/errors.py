@@ -73,9 +73,9 @@ class DriverError(Error):
     def __init__(self, message: str, call: str = "", code: int = 0) -> None:
         """Make an error with this message, for the native function `call` and its status `code`."""
         super().__init__(message)
-        self.call = call
+        self.call: str = call
         """The name of the native function."""
-        self.code = code
+        self.code: int = code
         """The status that it returned."""
 
 

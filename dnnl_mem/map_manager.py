@@ -13,8 +13,8 @@ from dnnl_mem.core.handles import EventHandle, queue_after, queue_of
 from dnnl_mem.core.maps import OpenMap
 from dnnl_mem.core.state import Core, core_of
 from dnnl_mem.drivers.base import Unique
-from dnnl_mem.errors import Error, InvalidArgumentError, MapError
-from dnnl_mem.layout import host
+from dnnl_mem.errors import Error, InvalidArgumentError, MapError, UnsupportedError
+from dnnl_mem.layout import dtypes, host
 from dnnl_mem.layout.dtypes import DType
 from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.region import Region
@@ -160,6 +160,11 @@ class MapManager(Unique):
         after: EventHandle | None,
     ) -> Mapping:
         """Map a region, which lies within the storage that is bound to `span`, as an array of this type."""
+        if dtype.metadata and mode != "read" and dtypes.is_stand_in(dtype):
+            raise UnsupportedError(
+                f"NumPy has no {dtypes.name_of(dtype)}, so it would compute on the bits as integers; "
+                f"run `pip install ml_dtypes`, or to edit the bits, map the memory as {dtype.name!r}"
+            )
         core = core_of(region.lease)
         if after is None:
             queue = core.queue_for(region.lease) if stream is None else queue_of(core, stream)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import NoReturn, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 import dnnl_mem as dm
 from dnnl_mem import _checks, _os
@@ -23,6 +22,7 @@ from dnnl_mem.errors import InvalidArgumentError, MapError
 from dnnl_mem.exchange import frameworks, handover
 from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
+from dnnl_mem.layout.dtypes import DTypeLike
 from dnnl_mem.layout.region import Region
 from dnnl_mem.map_manager import Mapping
 from dnnl_mem.runtime import access as gate

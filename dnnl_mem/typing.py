@@ -2,7 +2,7 @@
 
 from dnnl_mem._checks import ShapeLike
 from dnnl_mem.exchange.dlpack import SupportsDLPack
-from dnnl_mem.layout.dtypes import DType
+from dnnl_mem.layout.dtypes import DType, DTypeLike, TorchDType
 from dnnl_mem.layout.host import Array, Buffer, HostData, Indices
 from dnnl_mem.layout.indices import Index
 from dnnl_mem.runtime.lease import Ranges
@@ -12,6 +12,7 @@ __all__ = [
     "Array",
     "Buffer",
     "DType",
+    "DTypeLike",
     "FrameworkStream",
     "HostData",
     "Index",
@@ -19,4 +20,5 @@ __all__ = [
     "Ranges",
     "ShapeLike",
     "SupportsDLPack",
+    "TorchDType",
 ]

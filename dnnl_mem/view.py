@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 import dnnl_mem as dm
 from dnnl_mem._checks import ShapeLike
@@ -14,7 +13,7 @@ from dnnl_mem.core.handles import queue_after, queue_of
 from dnnl_mem.core.state import core_of
 from dnnl_mem.exchange.protocols import Exchangeable
 from dnnl_mem.layout import dtypes
-from dnnl_mem.layout.dtypes import DType
+from dnnl_mem.layout.dtypes import DType, DTypeLike
 from dnnl_mem.layout.host import Array, Indices, keeping_packing
 from dnnl_mem.layout.indices import Index, check_rows, refuse_repeats
 from dnnl_mem.layout.region import Region

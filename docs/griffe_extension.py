@@ -1,4 +1,4 @@
-"""What griffe2md must know to write `api.md`. Its settings are in `pyproject.toml`."""
+"""How griffe should read our source, for the reference and for the tests of the public API."""
 
 import griffe
 
@@ -10,7 +10,14 @@ class PublicSignatures(griffe.Extension):
             del cls["__init__"]
 
     def on_function_instance(self, *, func, **_):
-        """A default is shown as its value, not as the name of a private constant."""
+        """A signature is shown as its caller sees it, with no name of a private constant."""
         for parameter in func.parameters:
             if str(parameter.default).startswith("_"):
                 parameter.default = func.module[str(parameter.default)].value
+        if any(each.callable_path == "contextlib.contextmanager" for each in func.decorators):
+            func.returns = str(func.returns).replace("Iterator", "AbstractContextManager")
+
+    def on_attribute_instance(self, *, attr, **_):
+        """What a constructor assigns to an attribute is not a default."""
+        if attr.labels == {"instance-attribute"}:
+            attr.value = None

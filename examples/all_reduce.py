@@ -3,6 +3,7 @@
 Usage: python examples/all_reduce.py
 
 This starts two gloo processes on the loopback interface. Across machines only `init_process_group` differs.
+Needs torch.
 """
 
 import os

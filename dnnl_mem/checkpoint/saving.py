@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from typing import Literal, overload
 
 import numpy as np
 
@@ -29,6 +30,26 @@ from dnnl_mem.transfer.ends import host_array
 from dnnl_mem.transfer.scheduler import running_total
 
 
+@overload
+def save_safetensors(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, dm.TensorView | FileTensor | Array | np.generic],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    wait: Literal[False],
+) -> Future[None]: ...
+@overload
+def save_safetensors(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, dm.TensorView | FileTensor | Array | np.generic],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    wait: bool = True,
+) -> Future[None] | None: ...
 def save_safetensors(
     path: str | os.PathLike[str],
     tensors: Mapping[str, dm.TensorView | FileTensor | Array | np.generic],

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from typing import Literal, overload
 
 import torch
 
@@ -17,6 +18,28 @@ from dnnl_mem.interop._tensors import Importer, check_plain, layout_of, outside_
 _REMEDY = "save a flat mapping of names to plain tensors, and give anything else as metadata"
 
 
+@overload
+def save_module(
+    module: torch.nn.Module | Mapping[str, torch.Tensor],
+    engine: dm.Engine,
+    path: str | os.PathLike[str],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    wait: Literal[False],
+) -> Future[None]: ...
+@overload
+def save_module(
+    module: torch.nn.Module | Mapping[str, torch.Tensor],
+    engine: dm.Engine,
+    path: str | os.PathLike[str],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    wait: bool = True,
+) -> Future[None] | None: ...
 @outside_compilation
 def save_module(
     module: torch.nn.Module | Mapping[str, torch.Tensor],

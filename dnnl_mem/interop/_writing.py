@@ -94,6 +94,6 @@ def write(loads: list[Load], importer: Importer, progress: Callable[[int, int], 
 def _check_for_torch(load: Load, view: dm.TensorView) -> None:
     """Raise what a transfer would: for an open map, and for a file that has been closed or changed."""
     if view.storage.engine.map_manager.mappings():
-        view.map().unmap()
+        view.view(f"V{view.dtype.itemsize}").map().unmap()
     if isinstance(load.source, dm.FileTensor):
         np.asarray(load.source[None][:0])

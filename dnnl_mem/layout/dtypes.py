@@ -9,15 +9,27 @@ from __future__ import annotations
 import importlib
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from dnnl_mem import _os
 from dnnl_mem.errors import InvalidArgumentError
 
+
+class TorchDType(Protocol):
+    """A `torch.dtype`, described without importing torch."""
+
+    @property
+    def is_floating_point(self) -> bool:
+        """One of its attributes, by which a type checker knows it."""
+
+
 DType = np.dtype[Any]
 """A NumPy dtype."""
+DTypeLike = npt.DTypeLike | TorchDType
+"""A NumPy dtype or what NumPy takes for one, a name such as `"bfloat16"`, or a `torch.dtype`."""
 
 NARROW_FLOATS = {
     "bfloat16": 2,

@@ -71,7 +71,7 @@ sys.modules["ml_dtypes"] = None
 import numpy as np, dnnl_mem as dm
 
 with dm.Engine("sim") as engine, engine.allocate(4) as storage:
-    with storage.map("bfloat16", access="discard") as array:
+    with storage.view("bfloat16").view("uint16").map(access="discard") as array:
         array[:] = [0x3FC0, 0xC000]
     for name in ("bfloat16", "float8_e5m2"):
         bits = storage.view(name).download()
@@ -79,6 +79,27 @@ with dm.Engine("sim") as engine, engine.allocate(4) as storage:
 """
     )
     assert (result.stdout, result.stderr) == ("uint16 c03f00c0\nuint8 c03f00c0\n", "")
+
+
+def test_without_ml_dtypes_a_writing_map_is_refused_rather_than_edited_as_integers():
+    result = run_python(
+        """
+import sys
+sys.modules["ml_dtypes"] = None
+import dnnl_mem as dm, pytest
+
+engine = dm.Engine("sim")
+view = engine.empty((2, 1), "bfloat16")
+engine.service_stream.fill(view, 1.5)
+for access in ("read_write", "discard"):
+    for call, *arguments in ((view.map,), (view.map_rows, [1]), (view.storage.map, "float8_e5m2")):
+        with pytest.raises(dm.UnsupportedError, match="pip install ml_dtypes"):
+            call(*arguments, access=access)
+with view.map(access="read") as bits:
+    print(bits.tobytes().hex())
+"""
+    )
+    assert (result.stdout, result.stderr) == ("c03fc03f\n", "")
 
 
 @pytest.mark.parametrize("dtype", [object, "i8,O", np.dtypes.StringDType()], ids=str)

@@ -9,7 +9,7 @@ import pytest
 
 import dnnl_mem as dm
 from tests.interop.helpers import tensors_of
-from tests.support import require
+from tests.support import require, run_python
 
 pytestmark = pytest.mark.frameworks
 
@@ -438,3 +438,18 @@ def test_a_dtype_of_torchs_that_memory_cannot_hold_is_named(engine):
     with pytest.raises(dm.InvalidArgumentError, match="qint8"):
         engine.empty(1, torch.qint8)
     assert np.dtype(engine.empty(1, torch.long).dtype) == np.int64
+
+
+def test_a_cast_to_bfloat16_beside_an_open_map_needs_no_ml_dtypes():
+    result = run_python("""
+        import sys
+        sys.modules["ml_dtypes"] = None
+        import numpy as np, torch, dnnl_mem as dm
+        from dnnl_mem.interop.torch import load_module
+
+        engine, model = dm.Engine("cpu"), torch.nn.Linear(1, 2, bias=False, dtype=torch.bfloat16)
+        with engine.allocate(4).map():
+            load_module(model, engine, {"weight": np.full((2, 1), 1.5, np.float32)})
+        print(model.weight.tolist())
+    """)
+    assert (result.stdout, result.stderr) == ("[[1.5], [1.5]]\n", "")

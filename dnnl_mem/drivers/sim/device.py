@@ -97,9 +97,9 @@ class SimulatedDevice(Unique):
         The names are such as `"allocate"`, `"free"`, `"copy"` and `"synchronize"`. Taking and freeing a page
         count as the first two.
         """
-        self.bytes_to_host = 0
+        self.bytes_to_host: int = 0
         """The bytes of all copies queued from device or shared memory to the host."""
-        self.bytes_to_device = 0
+        self.bytes_to_device: int = 0
         """The bytes of all copies queued from the host to device or shared memory."""
         self._native = NativeHandles(context=next(handles), device=next(handles), driver=0)
         self._lock = _os.new_lock()
