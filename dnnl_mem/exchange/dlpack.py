@@ -137,7 +137,7 @@ def import_region(core: Core, x: Any, queue: Queue) -> Region:
     lease = core.addresses.wrap(start, nbytes, owner, on_host, False, kind, x, tensor)[0]
     origin = lease.origin
     is_new = not origin.pooled and origin.keeper is None
-    if is_new and table is not None and origin.movable is None and address == x.data_ptr():
+    if is_new and owner is not None and origin.movable is None and address == x.data_ptr():
         raise ExchangeError(
             f"a tensor of shape {shape} does not fit in its storage, which may have been freed"
         )

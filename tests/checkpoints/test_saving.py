@@ -93,7 +93,8 @@ def test_arrays_are_taken_as_numpy_means_them(file):
 
 def test_narrow_floats_in_either_byte_order(file):
     values = np.array([1.5, -2, 300], require("ml_dtypes").bfloat16)
-    dm.save_safetensors(file, {"ours": values, "theirs": values.byteswap().view(values.dtype.newbyteorder())})
+    swapped = values.view("u2").byteswap().view(values.dtype.newbyteorder())
+    dm.save_safetensors(file, {"ours": values, "theirs": swapped})
     assert list(contents(file).values()) == [("bfloat16", (3,), values.tobytes())] * 2
 
 

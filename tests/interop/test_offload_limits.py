@@ -158,6 +158,14 @@ def test_a_module_belongs_to_one_offload():
     pair.check()
 
 
+def test_two_offloaded_modules_may_share_a_submodule_that_has_no_tensors():
+    activation = nn.SiLU()
+    pairs = [Pair(Stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), activation)), "cpu") for _ in range(2)]
+    pairs[0].check()
+    pairs[0].handle.close()
+    pairs[1].check()
+
+
 @on_each_device
 def test_offloading_a_module_again_changes_its_budget(device):
     first = Pair(Stack(), device, 0)

@@ -31,6 +31,15 @@ BORROWS = {
 }
 
 
+@pytest.mark.parametrize("nbytes", [0, 16])
+def test_a_subclass_whose_storage_was_freed_or_shrunk_is_refused(engine, nbytes):
+    """It comes through `__dlpack__`, as every tensor does from a torch without the C exchange API."""
+    tensor = torch.ones(64)[8:].as_subclass(Subclass)
+    tensor.untyped_storage().resize_(nbytes)
+    with pytest.raises(BufferError, match=r"does not fit in its storage|cannot lie at address"):
+        engine.from_dlpack(tensor)
+
+
 @pytest.mark.parametrize("lazy", [lambda z: z.conj().imag, lambda z: z.conj()], ids=["neg", "conj"])
 def test_a_lazy_tensor_is_refused(engine, lazy):
     tensor = lazy(torch.tensor([1 + 2j, 3 + 4j]))

@@ -125,7 +125,9 @@ class OffloadedModule:
             )
             for module in intercepted
         }
-        self._claim(list(self._module.modules()), intercepted)
+        # Models may share a submodule that has no tensors, as some releases of diffusers share activations.
+        holders = [each for each in self._module.modules() if [*each.parameters(), *each.buffers()]]
+        self._claim([self._module, *holders], intercepted)
         interception.intercept_conversions(self._module, self._convert)
         self._snapshot = Snapshot(survey, placed, intercepted, self._placement.device)
 
