@@ -116,11 +116,14 @@ class Queue:
 
     def last(self) -> Work | None:
         """The newest work, or `None` if all has ended."""
-        try:
-            work = self.entries[-1]
-        except IndexError:
-            return None
-        return None if work.done else work
+        while self.entries:
+            try:
+                work = self.entries[-1]
+            except IndexError:
+                # Without the GIL, older work may be removed between finding the last index and reading it.
+                continue
+            return None if work.done else work
+        return None
 
     def drop(self) -> None:
         """End all work without running it."""

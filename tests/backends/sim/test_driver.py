@@ -1,5 +1,6 @@
 """The simulated device, through its driver."""
 
+import collections
 import contextlib
 import gc
 import itertools
@@ -16,6 +17,7 @@ import pytest
 
 from dnnl_mem.drivers import host_memory, sim
 from dnnl_mem.drivers.base import Allocation, Direction, Kind, Priority
+from dnnl_mem.drivers.sim.queues import Queue
 from dnnl_mem.errors import DeviceLostError, DriverError, InvalidArgumentError, OutOfMemoryError
 from dnnl_mem.testing import SimulatedDevice
 from tests.backends import host_checks
@@ -468,6 +470,21 @@ def test_a_forked_child_cannot_touch_the_parents_pages(b):
 
     assert host_checks.in_forked_child(child)
     assert b.download(base) == b"pppp"
+
+
+def test_a_queue_is_busy_though_another_thread_retires_older_work_during_the_query():
+    class WithoutTheGil(collections.deque):
+        """A negative index then takes two steps, and the other thread comes between them."""
+
+        def __getitem__(self, index):
+            index += len(self)
+            older.retire()
+            return super().__getitem__(index)
+
+    queue = Queue(1)
+    queue.entries = WithoutTheGil()
+    older, newest = queue.submit(None), queue.submit(None)
+    assert queue.last() is newest
 
 
 def test_threads_share_a_stream(b):
