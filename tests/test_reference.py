@@ -19,6 +19,8 @@ from tests.support import require
 PACKAGE_AS_READ = load(PACKAGE)
 MODULES = [PACKAGE_AS_READ, *(PACKAGE_AS_READ[name] for name in SUBMODULES)]
 EXPORTED = {name for module in MODULES for name in module.exports}
+# The reference shows indexing, and none of the other operators.
+UNLISTED = OPERATORS - {"__getitem__"}
 MAIN_CALLS = {
     *("Engine.allocate", "Engine.empty", "Engine.upload", "Engine.from_dlpack", "Engine.load_safetensors"),
     *("MemoryStorage.map", "TensorView.map_rows", "TensorView.download", "Stream.copy", "Stream.fill"),
@@ -35,7 +37,7 @@ def public_objects():
         for name in module.exports:
             yield module[name]
             if module[name].is_class:
-                yield from (each for each in members_of(module[name]).values() if each.name not in OPERATORS)
+                yield from (each for each in members_of(module[name]).values() if each.name not in UNLISTED)
 
 
 PUBLIC = {each.path.removeprefix("dnnl_mem."): each for each in public_objects()}

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 import re
 
 import pytest
@@ -219,6 +220,26 @@ def test_vendor_knowledge_is_noticed(code):
 def test_no_layer_probes_another_for_a_private_name(module):
     probes = re.findall(r"(?:has|get)attr\((?!self)[^,]+, \"_(?!_)\w+", SOURCES[module].read_text())
     assert probes == []
+
+
+def test_public_signatures_have_real_types():
+    owners = [value for name in dm.__all__ if inspect.isclass(value := getattr(dm, name))]
+    members = {
+        f"{owner.__name__}.{name}": getattr(member, "fget", member)
+        for owner in owners
+        for name, member in inspect.getmembers(owner)
+        if name.endswith("__") or not name.startswith("_")
+    }
+    ours = {
+        name: each for name, each in members.items() if "dnnl_mem" in str(getattr(each, "__module__", ""))
+    }
+    assert "Stream.copy" in ours
+    vague = [
+        name
+        for name, each in ours.items()
+        if re.search(r"\bAny\b", str(getattr(each, "__annotations__", "")))
+    ]
+    assert vague == []
 
 
 def test_every_exported_name_resolves_and_nothing_else_does():

@@ -46,11 +46,11 @@ class Source(End):
         super().__init__(offset, dtype, shape, strides)
         self.reader = reader
 
-    def like(self, part: Array, dtype: DType | None = None) -> Source:
-        """The elements of a view of our ghost. They keep our dtype unless another is given."""
-        strides = None if part.flags.c_contiguous else part.strides
-        dtype = self.dtype if dtype is None else dtype
-        return Source(self.reader, address_of(part), dtype, part.shape, strides)
+    def like(self, part: Array) -> Source:
+        """The elements of a view of our ghost."""
+        offset, strides = address_of(part), None if part.flags.c_contiguous else part.strides
+        dtype = dtypes.of_part(self.dtype, offset - self.address, part.shape, part.strides)
+        return Source(self.reader, offset, dtype, part.shape, strides)
 
     def read_to(self, address: int, scratch_bytes: int) -> None:
         """Read the elements, packed, into host memory on this thread."""

@@ -15,7 +15,7 @@ from dnnl_mem.checkpoint.source import Source
 from dnnl_mem.errors import InvalidArgumentError
 from dnnl_mem.layout import dtypes
 from dnnl_mem.layout.dtypes import DType
-from dnnl_mem.layout.host import Array, address_of
+from dnnl_mem.layout.host import Array
 from dnnl_mem.layout.indices import BadIndexError, Index, basic_key
 from dnnl_mem.pool.pools import reclaiming
 
@@ -57,8 +57,7 @@ class FileTensor:
         except (IndexError, OverflowError, ValueError) as error:
             refusal = InvalidArgumentError if isinstance(error, ValueError) else BadIndexError
             raise refusal(f"cannot index a file tensor of shape {source.shape}: {error}") from None
-        dtype = dtypes.of_part(source.dtype, address_of(part) - source.address, part.shape, part.strides)
-        return FileTensor(source.like(part, dtype))
+        return FileTensor(source.like(part))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Read the elements into a new array that the caller owns. Blocks."""
